@@ -1,0 +1,11 @@
+//! The protocol of the agent, the small program inside every sandbox, and the client that speaks it.
+//!
+//! The agent itself is in `program/`. It is the sandbox's init: it supervises the command, keeps its output, finds
+//! its ports and reaps orphans, so that no backend has to.
+
+mod client;
+mod dial;
+pub mod protocol;
+
+pub use client::{Agent, AgentError};
+pub use dial::{connect_local, socket_for};

@@ -1,0 +1,82 @@
+//! The sandbox's processes and their listening sockets, read from `/proc`.
+//!
+//! The agent is a subreaper, so whatever the command starts stays its descendant, even after a double fork.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use procfs::net::TcpState;
+use procfs::process::{FDTarget, Process};
+use wakegate_agent::protocol::Listener;
+
+/// Keeps a status inside the reply limit.
+const MAX_LISTENERS: usize = 256;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Descendant {
+    pub(crate) pid: Pid,
+    /// Whether it may still run user code: neither stopped nor inside an uninterruptible call.
+    pub(crate) active: bool,
+    /// Its own, and that of the children that it has reaped.
+    pub(crate) cpu_time: Duration,
+}
+
+/// The agent's living descendants, parents first.
+pub(crate) fn descendants() -> Vec<Descendant> {
+    let mut children = HashMap::<i32, Vec<procfs::process::Stat>>::new();
+    for stat in procfs::process::all_processes().into_iter().flatten().filter_map(|process| process.ok()?.stat().ok()) {
+        children.entry(stat.ppid).or_default().push(stat);
+    }
+    let mut found = Vec::new();
+    let mut parents = vec![Pid::this().as_raw()];
+    while let Some(parent) = parents.pop() {
+        for child in children.remove(&parent).unwrap_or_default() {
+            parents.push(child.pid);
+            // A process whose first thread has exited shows as a zombie while its other threads run.
+            if child.state != 'Z' || child.num_threads > 1 {
+                let active = matches!(child.state, 'R' | 'S');
+                let ticks = (child.utime + child.stime).saturating_add_signed(child.cutime + child.cstime);
+                let cpu_time = Duration::from_millis(ticks * 1000 / procfs::ticks_per_second());
+                found.push(Descendant { pid: Pid::from_raw(child.pid), active, cpu_time });
+            }
+        }
+    }
+    found
+}
+
+/// Signals each process. One that has exited meanwhile needs no signal, so errors are dropped.
+pub(crate) fn signal_all<'a>(processes: impl IntoIterator<Item = &'a Descendant>, signal: Signal) {
+    for process in processes {
+        let _ = kill(process.pid, signal);
+    }
+}
+
+/// The listening sockets that belong to the sandbox.
+pub(crate) fn listeners(processes: &[Descendant]) -> Vec<Listener> {
+    let mut held = HashMap::new();
+    for pid in processes.iter().map(|process| process.pid.as_raw()) {
+        for descriptor in Process::new(pid).and_then(|process| process.fd()).into_iter().flatten().flatten() {
+            if let FDTarget::Socket(inode) = descriptor.target {
+                held.entry(inode).or_insert((pid, descriptor.fd));
+            }
+        }
+    }
+    // As a container's init, the agent lacks the capability to look into other users' processes. It also has the
+    // network to itself there, apart from the engine's resolver.
+    let owns_network = Pid::this().as_raw() == 1;
+    let engine_resolver = std::net::IpAddr::from([127, 0, 0, 11]);
+    [procfs::net::tcp(), procfs::net::tcp6()]
+        .into_iter()
+        .flatten()
+        .flatten()
+        .filter(|socket| socket.state == TcpState::Listen)
+        .filter_map(|socket| {
+            let unattributed = (owns_network && socket.local_address.ip() != engine_resolver).then_some((0, 0));
+            let (pid, fd) = held.get(&socket.inode).copied().or(unattributed)?;
+            Some(Listener { address: socket.local_address, pid, fd, inode: socket.inode })
+        })
+        .take(MAX_LISTENERS)
+        .collect()
+}

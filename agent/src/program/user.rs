@@ -1,0 +1,66 @@
+//! Turns an image's `USER` into ids, by Docker's rules. A static program cannot load the C library's name services,
+//! so the files are read directly.
+
+use std::io;
+
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) struct User {
+    pub(crate) uid: u32,
+    pub(crate) gid: u32,
+    pub(crate) groups: Vec<u32>,
+    pub(crate) home: String,
+}
+
+impl User {
+    pub(crate) fn look_up(wanted: &str) -> io::Result<Self> {
+        let read = |path| std::fs::read_to_string(path).unwrap_or_default();
+        Self::resolve(wanted, &read("/etc/passwd"), &read("/etc/group"))
+            .ok_or_else(|| io::Error::other(format!("the image has no user or group {wanted:?}")))
+    }
+
+    fn resolve(wanted: &str, passwd: &str, groups: &str) -> Option<Self> {
+        let (user, group) = wanted.split_once(':').unwrap_or((wanted, ""));
+        let user = if user.is_empty() { "0" } else { user };
+        let account = rows(passwd).find(|row| row.len() >= 6 && (row[0] == user || row[2] == user));
+        let (uid, gid, home) = match &account {
+            Some(row) => (row[2].parse().ok()?, row[3].parse().ok()?, row[5].to_owned()),
+            None => (user.parse().ok()?, 0, "/".to_owned()),
+        };
+        let mut groups = rows(groups).filter(|row| row.len() >= 4);
+        if !group.is_empty() {
+            let gid = groups.find(|row| row[0] == group).map_or(group, |row| row[2]).parse().ok()?;
+            return Some(Self { uid, gid, groups: vec![gid], home });
+        }
+        let name = account.map(|row| row[0]);
+        let memberships = groups.filter(|row| row[3].split(',').any(|member| Some(member) == name));
+        let groups = [gid].into_iter().chain(memberships.filter_map(|row| row[2].parse().ok())).collect();
+        Some(Self { uid, gid, groups, home })
+    }
+}
+
+fn rows(table: &str) -> impl Iterator<Item = Vec<&str>> {
+    table.lines().map(|line| line.split(':').collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn resolve(wanted: &str) -> Option<(u32, u32, Vec<u32>, String)> {
+        let passwd = "root:x:0:0::/root:/bin/sh\nbroken\nnode:x:1000:1001::/home/node:/bin/sh\n";
+        let groups = "root:x:0:\nnode:x:1001:\naudio:x:29:pulse,node\n";
+        User::resolve(wanted, passwd, groups).map(|user| (user.uid, user.gid, user.groups, user.home))
+    }
+
+    #[test]
+    fn every_form_of_user_resolves_as_docker_does() {
+        let node = Some((1000, 1001, vec![1001, 29], "/home/node".into()));
+        assert_eq!(resolve("node"), node);
+        assert_eq!(resolve("1000"), node);
+        assert_eq!(resolve("node:audio"), Some((1000, 29, vec![29], "/home/node".into())));
+        assert_eq!(resolve("77"), Some((77, 0, vec![0], "/".into())));
+        assert_eq!(resolve("77:88"), Some((77, 88, vec![88], "/".into())));
+        assert_eq!(resolve("nobody"), None);
+        assert_eq!(resolve("node:nogroup"), None);
+    }
+}
