@@ -1,0 +1,141 @@
+//! Checks passwords: the throttle first, then Argon2, or the memo once Argon2 has passed one.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use secrecy::ExposeSecret;
+use tokio::runtime::Handle;
+
+use crate::keys::{Keys, mac, same_secret};
+use crate::password::{Password, PasswordHash};
+use crate::pool::Pool;
+use crate::throttle::{Guesser, Throttle};
+
+pub struct Verifier {
+    keys: Arc<Keys>,
+    pool: Pool,
+    throttle: Throttle,
+}
+
+/// One visitor's try at one sandbox's password.
+pub struct Attempt<'a> {
+    pub sandbox: [u8; 16],
+    pub visitor: IpAddr,
+    pub text: &'a str,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Denied {
+    Wrong,
+    /// The password was not looked at. The visitor may try again after this long.
+    Throttled(Duration),
+    Busy,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("too many passwords are waiting to be hashed; try again in a moment")]
+pub struct Busy;
+
+impl Verifier {
+    /// Hashes run on at most `threads` of the runtime's blocking threads.
+    pub fn new(keys: Arc<Keys>, runtime: Handle, threads: usize) -> Self {
+        Self { keys, pool: Pool::new(runtime, threads), throttle: Throttle::default() }
+    }
+
+    pub fn keys(&self) -> &Keys {
+        &self.keys
+    }
+
+    pub async fn hash(&self, password: Password) -> Result<PasswordHash, Busy> {
+        let keys = self.keys.clone();
+        self.pool.run(move || password.hash(&keys)).await.ok_or(Busy)
+    }
+
+    /// For the form: a right password also clears the visitor's count.
+    pub async fn sign_in(&self, hash: &Arc<PasswordHash>, attempt: &Attempt<'_>) -> Result<(), Denied> {
+        self.verify(hash, attempt).await?;
+        self.throttle.forgive(attempt.guesser());
+        Ok(())
+    }
+
+    /// For a password that comes with every request. It leaves the count alone, or a script would keep clearing it
+    /// for a guesser at the same address. May be cancelled.
+    pub async fn verify(&self, hash: &Arc<PasswordHash>, attempt: &Attempt<'_>) -> Result<(), Denied> {
+        let guesser = attempt.guesser();
+        let _turn = match hash.memo.get() {
+            None => Some(hash.turn.lock().await),
+            Some(_) => None,
+        };
+        self.throttle.check(guesser).map_err(Denied::Throttled)?;
+        let Ok(password) = Password::new(attempt.text) else {
+            self.throttle.count_failure(guesser);
+            return Err(Denied::Wrong);
+        };
+        let digest = mac(&self.keys.memo, &[&attempt.sandbox, password.expose_secret().as_bytes()]);
+        if let Some(memo) = hash.memo.get() {
+            if same_secret(memo, &digest) {
+                return Ok(());
+            }
+            self.throttle.count_failure(guesser);
+            return Err(Denied::Wrong);
+        }
+        // Counted beforehand, so that hanging up early buys no free hashing.
+        self.throttle.count_failure(guesser);
+        let (keys, stored) = (self.keys.clone(), hash.clone());
+        if !self.pool.run(move || stored.matches(&password, &keys)).await.ok_or(Denied::Busy)? {
+            return Err(Denied::Wrong);
+        }
+        self.throttle.forgive(guesser);
+        hash.memo.get_or_init(|| digest);
+        Ok(())
+    }
+}
+
+impl Attempt<'_> {
+    fn guesser(&self) -> Guesser {
+        Guesser::new(self.sandbox, self.visitor)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::ServerSecret;
+
+    async fn gate() -> (Arc<Verifier>, Arc<PasswordHash>) {
+        let verifier = Verifier::new(Arc::new(Keys::new(&ServerSecret::generate())), Handle::current(), 1);
+        let hash = verifier.hash(Password::new("right-password").unwrap()).await.unwrap();
+        (Arc::new(verifier), Arc::new(hash))
+    }
+
+    async fn crowd(verifier: &Arc<Verifier>, hash: &Arc<PasswordHash>, text: &'static str) -> Vec<Result<(), Denied>> {
+        let mut tries = tokio::task::JoinSet::new();
+        for _ in 0..1000 {
+            let (verifier, hash) = (verifier.clone(), hash.clone());
+            let attempt = Attempt { sandbox: [1; 16], visitor: [192, 0, 2, 1].into(), text };
+            tries.spawn(async move { verifier.verify(&hash, &attempt).await });
+        }
+        tries.join_all().await
+    }
+
+    #[tokio::test]
+    async fn a_crowd_with_the_right_password_all_pass() {
+        let (verifier, hash) = gate().await;
+        assert!(crowd(&verifier, &hash, "right-password").await.iter().all(Result::is_ok));
+    }
+
+    #[tokio::test]
+    async fn guessing_in_parallel_gets_no_more_tries() {
+        for remembered in [false, true] {
+            let (verifier, hash) = gate().await;
+            if remembered {
+                crowd(&verifier, &hash, "right-password").await;
+            }
+            let outcomes = crowd(&verifier, &hash, "wrong-password").await;
+            assert_eq!(outcomes.iter().filter(|outcome| **outcome == Err(Denied::Wrong)).count(), 10);
+            let afterwards = crowd(&verifier, &hash, "right-password").await;
+            assert!(afterwards.iter().all(|outcome| matches!(outcome, Err(Denied::Throttled(_)))));
+        }
+    }
+}

@@ -1,0 +1,54 @@
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
+use rustls::server::ParsedCertificate;
+use rustls::sign::CertifiedKey;
+
+use crate::CertError;
+
+/// Reads a chain (leaf first) and its key, and checks that they can serve every preview under `domain`.
+pub fn from_pem(chain: &[u8], key: &[u8], domain: &str) -> Result<CertifiedKey, CertError> {
+    let chain: Vec<_> =
+        CertificateDer::pem_slice_iter(chain).collect::<Result<_, _>>().map_err(|_| CertError::NoCertificate)?;
+    let leaf = ParsedCertificate::try_from(chain.first().ok_or(CertError::NoCertificate)?)?;
+    let covered = ServerName::try_from(format!("any-preview.{domain}"))
+        .is_ok_and(|name| rustls::client::verify_server_name(&leaf, &name).is_ok());
+    if !covered {
+        return Err(CertError::NotWildcard(domain.to_owned()));
+    }
+    let key = PrivateKeyDer::from_pem_slice(key).map_err(|_| CertError::NoKey)?;
+    CertifiedKey::from_der(chain, key, &rustls::crypto::aws_lc_rs::default_provider()).map_err(|error| match error {
+        rustls::Error::InconsistentKeys(_) => CertError::KeyMismatch,
+        error => error.into(),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn pair(name: &str) -> (String, String) {
+        let made = rcgen::generate_simple_self_signed([name.to_owned()]).unwrap();
+        (made.cert.pem(), made.signing_key.serialize_pem())
+    }
+
+    fn load(chain: &str, key: &str) -> Result<CertifiedKey, CertError> {
+        from_pem(chain.as_bytes(), key.as_bytes(), "preview.test")
+    }
+
+    #[test]
+    fn files_load_with_windows_line_ends_and_joined_into_one() {
+        let (chain, key) = pair("*.preview.test");
+        let both = format!("Bag Attributes\n{key}{chain}").replace('\n', "\r\n");
+        assert!(load(&both, &both).is_ok());
+    }
+
+    #[test]
+    fn each_wrong_pair_is_named() {
+        let (chain, key) = pair("*.preview.test");
+        let (other_chain, other_key) = pair("preview.test");
+        assert!(matches!(load(&key, &key), Err(CertError::NoCertificate)));
+        assert!(matches!(load(&chain, &chain), Err(CertError::NoKey)));
+        assert!(matches!(load(&chain, &other_key), Err(CertError::KeyMismatch)));
+        assert!(matches!(load(&other_chain, &other_key), Err(CertError::NotWildcard(_))));
+    }
+}
