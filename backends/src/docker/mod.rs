@@ -1,0 +1,185 @@
+//! Runs each sandbox in a locked-down container of a Docker engine on this host.
+//!
+//! The agent is mounted in and runs as process 1. `/workspace` is a volume, so a container that someone removes can be
+//! made again around it.
+
+mod container;
+mod dialler;
+mod engine;
+mod events;
+mod freezer;
+mod image;
+mod instance;
+mod network;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use bollard::query_parameters::{
+    ListContainersOptions, RemoveContainerOptions, RemoveVolumeOptions, StopContainerOptions,
+};
+use tokio::sync::mpsc;
+use wakegate_lifecycle::backend::{Backend, BackendError, Hint, Instance, Power, Progress, Provision, Result};
+use wakegate_lifecycle::{Blueprint, Limits, SandboxId};
+
+use self::container::{Details, INSTALLATION_LABEL, SANDBOX_LABEL};
+use self::dialler::Dialler;
+use self::engine::{Engine, failed, found};
+use self::instance::DockerInstance;
+use self::network::Network;
+use crate::Folders;
+
+/// The agent keeps a stop's grace itself. The engine's SIGKILL comes this much later, for an agent that hangs.
+const STOP_MARGIN_SECS: i32 = 2;
+
+pub struct Docker {
+    engine: Arc<Engine>,
+    network: Network,
+    dialler: Dialler,
+    folders: Folders,
+    options: Options,
+}
+
+#[derive(Clone, Debug)]
+pub struct Options {
+    /// `unix://PATH`. None means `DOCKER_HOST`, then the usual socket.
+    pub host: Option<String>,
+    /// For sandboxes that name none.
+    pub image: String,
+    pub network: String,
+    /// For sandboxes that ask for none. None waives the limit.
+    pub pids_limit: Option<u32>,
+    /// Tells this server's containers from those of others on the same engine.
+    pub installation: String,
+}
+
+/// What the engine and this process's privileges allow.
+#[derive(Debug)]
+pub struct Report {
+    pub version: String,
+    pub has_default_image: bool,
+    pub limits_pids: bool,
+    /// Whether sockets can be made inside a container's network namespace.
+    pub dials_directly: bool,
+    pub freezes_directly: bool,
+}
+
+impl Docker {
+    pub const NAME: &str = "docker";
+    pub const NO_PIDS_LIMIT: &str = "the Docker engine cannot limit a container's processes. Enable the pids cgroup \
+        controller, or waive the limit with `pids_limit = 0` under [backends.docker]";
+
+    /// Connects to nothing yet: the engine may start later than the gateway.
+    pub fn new(folders: Folders, options: Options) -> Self {
+        let engine = Arc::new(Engine::new(options.host.clone()));
+        Self { engine, network: Network::new(options.network.clone()), dialler: Dialler::default(), folders, options }
+    }
+
+    pub async fn report_on(options: Options) -> Result<Report> {
+        let engine = Engine::new(options.host);
+        let docker = engine.client().await?;
+        let info = docker.info().await.map_err(failed("describe itself"))?;
+        Ok(Report {
+            version: info.server_version.unwrap_or_default(),
+            has_default_image: image::local(docker, &options.image).await?.is_some(),
+            limits_pids: info.pids_limit == Some(true),
+            dials_directly: Dialler::default().is_privileged().await,
+            freezes_directly: freezer::is_privileged(),
+        })
+    }
+
+    /// For a network that was made for one use. Containers that are merely stopped would lose it.
+    pub async fn remove_network(&self) -> Result<()> {
+        self.network.remove(self.engine.client().await?).await
+    }
+
+    /// The engine would drop a limit that the kernel lacks, with no more than a warning.
+    async fn check_enforceable(&self, asked: Limits) -> Result<()> {
+        let info = self.engine.client().await?.info().await.map_err(failed("describe itself"))?;
+        for (field, wanted, supported) in [
+            ("cpu_limit", asked.cpus.is_some(), info.cpu_cfs_quota),
+            ("memory_limit_mb", asked.memory_mb.is_some(), info.memory_limit),
+            ("pids_limit", asked.pids.is_some(), info.pids_limit),
+        ] {
+            if wanted && supported != Some(true) {
+                let reason = "the Docker engine lacks the cgroup controller to enforce this".to_owned();
+                return Err(BackendError::Refused { field, reason });
+            }
+        }
+        if self.options.pids_limit.is_some() && info.pids_limit != Some(true) {
+            return Err(BackendError::Unavailable(Self::NO_PIDS_LIMIT.to_owned()));
+        }
+        Ok(())
+    }
+
+    /// The engine does not know of a direct freeze, and on cgroup v1 a frozen process cannot even be killed.
+    async fn thaw_if_frozen(&self, id: SandboxId) -> Result<()> {
+        match self.find(id).await? {
+            Some((instance, Power::Frozen)) => instance.thaw().await,
+            _ => Ok(()),
+        }
+    }
+}
+
+#[async_trait]
+impl Backend for Docker {
+    async fn prepare(&self, _: SandboxId, blueprint: &Blueprint, progress: Progress<'_>) -> Result<Provision> {
+        self.check_enforceable(blueprint.limits).await?;
+        let reference = blueprint.image.as_deref().unwrap_or(&self.options.image);
+        let image = image::ensure(self.engine.client().await?, reference, progress).await?;
+        let limits = Limits { pids: blueprint.limits.pids.or(self.options.pids_limit), ..blueprint.limits };
+        container::provision(image, blueprint, limits)
+    }
+
+    async fn boot(&self, id: SandboxId, provision: &Provision) -> Result<Arc<dyn Instance>> {
+        let (docker, name) = (self.engine.client().await?, container::name(id));
+        self.folders.make_channel(id)?;
+        if found(docker.start_container(&name, None).await).map_err(failed("start the container"))?.is_none() {
+            let details: Details = serde_json::from_value(provision.details.clone()).map_err(std::io::Error::from)?;
+            let network = self.network.ensure(docker).await?;
+            container::create(docker, id, &details, &self.folders, &network, &self.options.installation).await?;
+            docker.start_container(&name, None).await.map_err(failed("start the container"))?;
+        }
+        match self.find(id).await? {
+            Some((instance, _)) => Ok(instance),
+            None => Err(BackendError::Failed("the container ended as soon as it started".to_owned())),
+        }
+    }
+
+    async fn find(&self, id: SandboxId) -> Result<Option<(Arc<dyn Instance>, Power)>> {
+        DockerInstance::find(self.engine.client().await?, id, self.folders.agent(id), &self.dialler).await
+    }
+
+    async fn live(&self) -> Result<Vec<SandboxId>> {
+        let ours = format!("{INSTALLATION_LABEL}={}", self.options.installation);
+        let filters = Some(HashMap::from([("label".to_owned(), vec![ours])]));
+        let docker = self.engine.client().await?;
+        let running = docker.list_containers(Some(ListContainersOptions { filters, ..Default::default() })).await;
+        let labels = running.map_err(failed("list containers"))?.into_iter().filter_map(|container| container.labels);
+        Ok(labels.filter_map(|labels| SandboxId::parse(labels.get(SANDBOX_LABEL)?)).collect())
+    }
+
+    async fn stop(&self, id: SandboxId, grace: Duration) -> Result<()> {
+        self.thaw_if_frozen(id).await?;
+        let t = i32::try_from(grace.as_secs()).ok().map(|seconds| seconds + STOP_MARGIN_SECS);
+        let docker = self.engine.client().await?;
+        let stopped = docker.stop_container(&container::name(id), Some(StopContainerOptions { t, signal: None })).await;
+        found(stopped).map(drop).map_err(failed("stop the container"))
+    }
+
+    async fn destroy(&self, id: SandboxId) -> Result<()> {
+        self.thaw_if_frozen(id).await?;
+        let (docker, name) = (self.engine.client().await?, container::name(id));
+        let with_unnamed_volumes = RemoveContainerOptions { force: true, v: true, link: false };
+        found(docker.remove_container(&name, Some(with_unnamed_volumes)).await)
+            .map_err(failed("remove the container"))?;
+        found(docker.remove_volume(&name, None::<RemoveVolumeOptions>).await).map_err(failed("remove the volume"))?;
+        Ok(self.folders.remove(id).await?)
+    }
+
+    fn watch(&self, hints: mpsc::UnboundedSender<Hint>) {
+        tokio::spawn(events::follow(self.engine.clone(), self.options.installation.clone(), hints));
+    }
+}

@@ -1,0 +1,8 @@
+//! The drivers that run sandboxes. Each implements `wakegate_lifecycle::backend::Backend`, and passes the contract
+//! suite in `tests/e2e/contract.rs`.
+
+pub mod docker;
+mod folders;
+pub mod process;
+
+pub use folders::Folders;

@@ -1,0 +1,158 @@
+//! The seam to the engines that run sandboxes. A driver does only what differs between them.
+//!
+//! The lifecycle makes one call at a time for each sandbox, and never cancels one unless its comment allows that.
+
+use std::io;
+use std::net::SocketAddr;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use async_trait::async_trait;
+use serde::{Deserialize, Serialize};
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::net::{TcpStream, UnixStream};
+use tokio::sync::mpsc;
+use wakegate_agent::protocol::Program;
+use wakegate_agent::{Agent, AgentError};
+
+pub use crate::state::Power;
+use crate::{Blueprint, Port, SandboxId};
+
+#[async_trait]
+pub trait Backend: Send + Sync {
+    /// Refuses a blueprint that asks for more than the driver can enforce, and fetches its image. Makes nothing that
+    /// belongs to a sandbox, and may be cancelled.
+    async fn prepare(&self, id: SandboxId, blueprint: &Blueprint, progress: Progress<'_>) -> Result<Provision>;
+
+    /// Starts the agent and nothing else. Makes whatever of the sandbox is missing, all of it at the first boot, and
+    /// keeps the files that are there. After a failure, `destroy` removes what was made.
+    async fn boot(&self, id: SandboxId, provision: &Provision) -> Result<Arc<dyn Instance>>;
+
+    /// The sandbox's current boot, if it has one, whoever started or froze it.
+    async fn find(&self, id: SandboxId) -> Result<Option<(Arc<dyn Instance>, Power)>>;
+
+    /// The sandboxes that may have a current boot.
+    async fn live(&self) -> Result<Vec<SandboxId>>;
+
+    /// Ends every process, frozen or not, and keeps the files. Safe to repeat.
+    async fn stop(&self, id: SandboxId, grace: Duration) -> Result<()>;
+
+    /// Removes all of the sandbox, in whatever state it is. Safe to repeat.
+    async fn destroy(&self, id: SandboxId) -> Result<()>;
+
+    /// From now on, reports changes that others make. A needless hint does no harm. Called once, before any `boot`.
+    fn watch(&self, hints: mpsc::UnboundedSender<Hint>);
+}
+
+/// One boot of one sandbox. Nothing that it does can reach another sandbox or a later boot.
+#[async_trait]
+pub trait Instance: Send + Sync {
+    /// Tells this boot from the sandbox's others.
+    fn boot_id(&self) -> &str;
+
+    fn agent(&self) -> &Agent;
+
+    /// Returns once no process runs.
+    async fn freeze(&self) -> Result<()>;
+
+    async fn thaw(&self) -> Result<()>;
+
+    /// One quick try at an address as the sandbox sees it. The stream belongs to the calling runtime, and the call
+    /// may be cancelled.
+    async fn dial(&self, address: SocketAddr) -> Result<Dialled>;
+}
+
+pub type Result<T> = std::result::Result<T, BackendError>;
+
+/// Takes the bytes of an image fetched so far, and the bytes known to be needed.
+pub type Progress<'a> = &'a (dyn Fn(u64, u64) + Send + Sync);
+
+/// What a driver settles before the first boot. It is stored, and handed back at every boot.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Provision {
+    pub work_dir: String,
+    pub program: Program,
+    pub exposed_ports: Vec<Port>,
+    /// The driver's own notes.
+    pub details: serde_json::Value,
+}
+
+/// A reason to look at the facts again.
+#[derive(Clone, Copy, Debug)]
+pub enum Hint {
+    Sandbox(SandboxId),
+    Everything,
+}
+
+pub enum Dialled {
+    Open(Stream),
+    NotListening,
+    /// Something outside the sandbox holds the address.
+    Foreign,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum BackendError {
+    #[error("{field}: {reason}")]
+    Refused { field: &'static str, reason: String },
+    /// The engine is missing or unreachable. The text has the remedy.
+    #[error("{0}")]
+    Unavailable(String),
+    #[error("{0}")]
+    PullFailed(String),
+    #[error("{0}")]
+    Failed(String),
+    #[error(transparent)]
+    Agent(#[from] AgentError),
+    #[error(transparent)]
+    Io(#[from] io::Error),
+}
+
+/// A connection to an app: direct, or relayed by the agent.
+pub enum Stream {
+    Tcp(TcpStream),
+    Unix(UnixStream),
+}
+
+macro_rules! either {
+    ($stream:expr, $inner:ident => $call:expr) => {
+        match $stream.get_mut() {
+            Stream::Tcp($inner) => $call,
+            Stream::Unix($inner) => $call,
+        }
+    };
+}
+
+impl AsyncRead for Stream {
+    fn poll_read(self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        either!(self, inner => Pin::new(inner).poll_read(cx, buf))
+    }
+}
+
+impl AsyncWrite for Stream {
+    fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &[u8]) -> Poll<io::Result<usize>> {
+        either!(self, inner => Pin::new(inner).poll_write(cx, buf))
+    }
+
+    fn poll_write_vectored(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bufs: &[io::IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        either!(self, inner => Pin::new(inner).poll_write_vectored(cx, bufs))
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        either!(self, inner => Pin::new(inner).poll_flush(cx))
+    }
+
+    fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        either!(self, inner => Pin::new(inner).poll_shutdown(cx))
+    }
+}

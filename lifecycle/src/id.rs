@@ -1,0 +1,50 @@
+use std::fmt;
+use std::num::NonZeroU16;
+
+/// A TCP port inside a sandbox.
+pub type Port = NonZeroU16;
+
+/// `sbx_` and 32 random hex digits. For an open preview it is the only gate, so it must not be guessable.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct SandboxId([u8; 16]);
+
+impl SandboxId {
+    pub fn generate() -> Self {
+        Self(wakegate_auth::random_bytes())
+    }
+
+    pub fn parse(text: &str) -> Option<Self> {
+        Self::from_hex(text.strip_prefix("sbx_")?.as_bytes())
+    }
+
+    pub(crate) fn from_hex(digits: &[u8]) -> Option<Self> {
+        let mut bytes = [0; 16];
+        hex::decode_to_slice(digits, &mut bytes).ok()?;
+        Some(Self(bytes))
+    }
+
+    pub fn hex(self) -> String {
+        hex::encode(self.0)
+    }
+
+    pub fn bytes(self) -> [u8; 16] {
+        self.0
+    }
+
+    /// Enough to find the sandbox by, and too little to open its preview with. Logs show only this.
+    pub fn short(self) -> String {
+        format!("sbx_{}", hex::encode(&self.0[..4]))
+    }
+}
+
+impl fmt::Display for SandboxId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "sbx_{}", self.hex())
+    }
+}
+
+impl fmt::Debug for SandboxId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.short())
+    }
+}

@@ -1,0 +1,25 @@
+//! What a sandbox is, and how it moves between its states.
+//!
+//! [`Sandboxes`] is the way in. The store holds intent and the backend holds fact; start-up and the backend's hints
+//! reconcile the two. `state` has the rules, with no I/O, and `sandbox::transition` carries them out.
+
+pub mod backend;
+mod error;
+mod id;
+mod record;
+mod sandbox;
+mod sandboxes;
+mod site;
+mod spec;
+mod state;
+mod store;
+
+pub use error::{Error, Problem};
+pub use id::{Port, SandboxId};
+pub use record::{Access, Record, Timestamp};
+pub use sandbox::{Admission, Connection, Lease, RunId, Sandbox, Unreachable};
+pub use sandboxes::{Notice, Sandboxes, Settings};
+pub use site::{Domain, PreviewHost, Scheme, Site};
+pub use spec::{Blueprint, Class, Env, Limits, Spec};
+pub use state::{Action, Depth, State};
+pub use store::{Store, StoreError};

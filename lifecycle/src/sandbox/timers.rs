@@ -1,0 +1,77 @@
+//! What happens to a sandbox by itself. A stopped workspace has no timer, so it costs no CPU.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::task::AbortHandle;
+use tokio::time::{Instant, sleep, sleep_until};
+
+use super::Sandbox;
+use crate::state::Event;
+use crate::{Action, Class, Depth, Error};
+
+/// The pause before a failed sleep or destroy is tried again.
+const RETRY_AFTER: Duration = Duration::from_secs(30);
+
+/// Dropping it cancels the wait, but never a transition that has begun.
+pub(super) struct Timer(AbortHandle);
+
+impl Drop for Timer {
+    fn drop(&mut self) {
+        self.0.abort();
+    }
+}
+
+impl Sandbox {
+    /// Requests only note the time. The timer finds that out when it fires, and waits on.
+    pub(super) fn start_idle_timer(self: &Arc<Self>) {
+        let (sandbox, awake_since) = (self.clone(), Instant::now());
+        let timer = self.timer(async move {
+            loop {
+                sleep_until(sandbox.idle_deadline(awake_since)).await;
+                if let Err(error) = sandbox.detached(sandbox.clone().sleep_if_idle(awake_since)).await {
+                    tracing::warn!(sandbox = ?sandbox.record().id, %error, "cannot put an idle sandbox to sleep");
+                    sleep(RETRY_AFTER).await;
+                }
+            }
+        });
+        self.volatile.lock().idle_timer = Some(timer);
+    }
+
+    fn idle_deadline(&self, awake_since: Instant) -> Instant {
+        self.door.last_active().unwrap_or(awake_since).max(awake_since) + self.record().idle_timeout
+    }
+
+    async fn sleep_if_idle(self: Arc<Self>, awake_since: Instant) -> Result<(), Error> {
+        let mut version = self.turn.lock().await;
+        if Instant::now() < self.idle_deadline(awake_since) {
+            return Ok(());
+        }
+        if !self.door.shut_if_empty() {
+            self.door.touch();
+            return Ok(());
+        }
+        self.apply(&mut version, Event::Owner(Action::Sleep(Depth::Frozen))).await
+    }
+
+    pub(super) fn start_expiry_timer(self: &Arc<Self>) {
+        let record = self.record();
+        if record.class != Class::Ephemeral {
+            return;
+        }
+        let left = self.services.settings.ephemeral_max_runtime.saturating_sub(record.created_at.elapsed());
+        let sandbox = self.clone();
+        let timer = self.timer(async move {
+            sleep(left).await;
+            while let Err(error) = sandbox.act(Action::Destroy).await {
+                tracing::warn!(sandbox = ?sandbox.record().id, %error, "cannot destroy an expired sandbox");
+                sleep(RETRY_AFTER).await;
+            }
+        });
+        self.volatile.lock().expiry_timer = Some(timer);
+    }
+
+    fn timer(&self, wait: impl Future<Output = ()> + Send + 'static) -> Timer {
+        Timer(self.services.runtime.spawn(wait).abort_handle())
+    }
+}

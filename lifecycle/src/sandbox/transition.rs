@@ -1,0 +1,288 @@
+//! Carries out the plans of `state`, under the lifecycle lock.
+//!
+//! On the way down the intent is stored before the effect, so a crash cannot undo a park or a destroy. On the way up
+//! the effect comes first, so that no visitor waits for a disk; if the record is then lost, the fact restores it.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep, timeout};
+use wakegate_agent::AgentError;
+use wakegate_agent::protocol::Launch;
+
+use super::Sandbox;
+use super::run::Run;
+use crate::backend::{Backend, Instance, Power};
+use crate::state::{self, Effect, Event, Plan};
+use crate::store::Version;
+use crate::{Action, Env, Error, Notice, PreviewHost, Record, State, Timestamp};
+
+/// How long an owner's sleep, park or stop lets requests in flight finish.
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(3);
+const AGENT_START_TIMEOUT: Duration = Duration::from_secs(10);
+/// Keeps the write of a wake from competing with the request that caused it.
+const WAKE_SAVE_DELAY: Duration = Duration::from_millis(50);
+
+impl Sandbox {
+    /// Answers once the sandbox is there, with the record of that moment. Leaving early cancels nothing.
+    pub async fn act(self: &Arc<Self>, action: Action) -> Result<Arc<Record>, Error> {
+        let sandbox = self.clone();
+        self.detached(async move {
+            let mut version = sandbox.turn.lock().await;
+            sandbox.apply(&mut version, Event::Owner(action)).await?;
+            if matches!(action, Action::Resume | Action::Restart) {
+                sandbox.touch();
+            }
+            Ok(sandbox.record.load_full())
+        })
+        .await
+    }
+
+    /// Stores and boots a new sandbox. If that fails, nothing of it stays. The lock is taken before this returns.
+    pub(crate) fn first_boot(self: &Arc<Self>) -> impl Future<Output = Result<(), Error>> + use<> {
+        let (sandbox, turn) = (self.clone(), self.turn.clone().try_lock_owned());
+        self.detached(async move {
+            let mut version = turn.map_err(|_| Error::WrongState(State::Destroying))?;
+            if let Err(error) = sandbox.services.store.insert(&sandbox.record.load_full()).await {
+                sandbox.publish(sandbox.record_in(State::Destroyed), Instant::now());
+                return Err(error.into());
+            }
+            let outcome = sandbox.step(&mut version, Event::Provisioned).await;
+            if outcome.is_err()
+                && let Err(error) = sandbox.step(&mut version, Event::Owner(Action::Destroy)).await
+            {
+                tracing::error!(sandbox = ?sandbox.record().id, %error, "cannot remove a sandbox that failed to start");
+            }
+            outcome
+        })
+    }
+
+    /// Brings the state and the backend's facts together. Starts at once, whether or not it is awaited.
+    pub(crate) fn recheck(self: &Arc<Self>) -> impl Future<Output = Result<(), Error>> + use<> {
+        let sandbox = self.clone();
+        self.detached(async move {
+            let outcome = sandbox.reconcile(&mut *sandbox.turn.lock().await).await;
+            outcome
+                .inspect_err(|error| tracing::warn!(sandbox = ?sandbox.record().id, %error, "cannot check a sandbox"))
+        })
+    }
+
+    pub(super) async fn apply(self: &Arc<Self>, version: &mut Version, event: Event) -> Result<(), Error> {
+        let unattached = self.record().state.power() != Power::Off && self.run().is_none();
+        if unattached && event != Event::Owner(Action::Destroy) {
+            self.reconcile(version).await?;
+        }
+        let before = self.record().state;
+        match self.step(version, event).await {
+            Ok(()) => Ok(()),
+            Err(error @ Error::WrongState(_)) => Err(error),
+            // The plan may have rested on a stale fact, such as a frozen container that has since been removed.
+            Err(error) => {
+                let _ = self.reconcile(version).await;
+                match self.record().state {
+                    State::Destroyed => Ok(()),
+                    now if now != before && event != Event::Owner(Action::Restart) => self.step(version, event).await,
+                    _ => {
+                        self.reopen_if_running();
+                        Err(error)
+                    }
+                }
+            }
+        }
+    }
+
+    async fn reconcile(self: &Arc<Self>, version: &mut Version) -> Result<(), Error> {
+        let record = self.record.load_full();
+        let fact = match record.state {
+            State::Destroyed => return Ok(()),
+            State::Creating | State::Destroying => Power::Off,
+            _ => self.observe(&record).await?,
+        };
+        self.step(version, Event::Observed(fact)).await
+    }
+
+    /// Asks the backend, and attaches to the boot that it finds.
+    async fn observe(&self, record: &Record) -> Result<Power, Error> {
+        let Some((instance, power)) = self.backend()?.find(record.id).await? else {
+            self.attach(None);
+            return Ok(Power::Off);
+        };
+        let same_boot = self.run().filter(|run| run.instance.boot_id() == instance.boot_id());
+        if same_boot.is_some() && power == record.state.power() {
+            return Ok(power);
+        }
+        // Someone else may have started it, or a crash may have come before the command did.
+        let meant_to_run = matches!(record.state, State::Running | State::Sleeping(_));
+        if power == Power::On && same_boot.is_none() && meant_to_run {
+            match self.launch(record, &*instance).await {
+                Ok(()) | Err(Error::CannotStart(AgentError::Silent)) => {}
+                Err(_) => {
+                    self.run_effect(record, Effect::Stop).await?;
+                    return Ok(Power::Off);
+                }
+            }
+        }
+        let id = same_boot.map_or_else(|| self.door.new_run(), |run| run.id);
+        self.attach(Some(Run::new(id, instance)));
+        Ok(power)
+    }
+
+    async fn step(self: &Arc<Self>, version: &mut Version, event: Event) -> Result<(), Error> {
+        let began = Instant::now();
+        let before = self.record.load_full();
+        let Plan { next, effects } =
+            state::plan(before.class, before.state, event).ok_or(Error::WrongState(before.state))?;
+        if next == before.state && effects.is_empty() {
+            self.reopen_if_running();
+            return Ok(());
+        }
+
+        let was_open = self.door.shut();
+        if was_open && next != State::Destroyed && matches!(event, Event::Owner(_)) {
+            self.drain().await;
+        }
+        let after = self.record_in(next);
+        let store = &self.services.store;
+        if next == State::Destroyed {
+            let fenced = self.record_in(State::Destroying);
+            store.update(&fenced, version).await?;
+            self.publish(fenced, began);
+        } else if next != State::Running {
+            store.update(&after, version).await?;
+        }
+
+        for effect in effects {
+            if let Err(error) = self.run_effect(&before, *effect).await {
+                // The stored intent was not acknowledged, so it must not take effect at the next start either.
+                let _ = store.update(&self.record.load_full(), version).await;
+                return Err(error);
+            }
+        }
+
+        match (next, event) {
+            (State::Destroyed, _) => store.delete(before.id).await?,
+            (State::Running, Event::Traffic) => self.save_soon(),
+            (State::Running, _) => store.update(&after, version).await?,
+            _ => {}
+        }
+        self.publish(after, began);
+        Ok(())
+    }
+
+    async fn run_effect(&self, record: &Record, effect: Effect) -> Result<(), Error> {
+        let backend = self.backend()?;
+        let current = || self.run().ok_or(Error::WrongState(record.state));
+        match effect {
+            Effect::Boot => {
+                let instance = backend.boot(record.id, &record.provision).await?;
+                if let Err(error) = self.launch(record, &*instance).await {
+                    backend.stop(record.id, Duration::ZERO).await?;
+                    return Err(error);
+                }
+                self.attach(Some(Run::new(self.door.new_run(), instance)));
+            }
+            Effect::Freeze => {
+                self.app_status().await;
+                let run = current()?;
+                run.fall_asleep();
+                run.instance.freeze().await?;
+            }
+            Effect::Thaw => current()?.instance.thaw().await?,
+            Effect::Stop => {
+                self.app_status().await;
+                self.attach(None);
+                backend.stop(record.id, self.services.settings.stop_grace).await?;
+            }
+            Effect::Destroy => {
+                self.attach(None);
+                backend.destroy(record.id).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The environment goes straight to the agent, so the engine never stores it.
+    async fn launch(&self, record: &Record, instance: &dyn Instance) -> Result<(), Error> {
+        let settings = &self.services.settings;
+        let mut own = BTreeMap::from([("WAKEGATE_SANDBOX_ID".to_owned(), record.id.to_string())]);
+        for &port in &record.ports {
+            own.insert(format!("WAKEGATE_URL_{port}"), settings.site.url(PreviewHost { sandbox: record.id, port }));
+        }
+        let launch = Launch {
+            program: record.provision.program.clone(),
+            env: Env::open(self.services.verifier.keys(), record.id, &record.env)?.with(own),
+            restart_on_failure: settings.restart_on_failure,
+            stop_grace: settings.stop_grace,
+        };
+        let agent = instance.agent();
+        timeout(AGENT_START_TIMEOUT, agent.listening()).await.map_err(|_| Error::CannotStart(AgentError::Gone))?;
+        agent.start(launch).await.map_err(Error::CannotStart)
+    }
+
+    fn record_in(&self, state: State) -> Record {
+        let record = Record::clone(&self.record());
+        let woke = state == State::Running && record.state.depth().is_some();
+        Record { state, wakes: record.wakes.saturating_add(woke.into()), updated_at: Timestamp::now(), ..record }
+    }
+
+    /// Makes a new state the one that requests and the API see.
+    fn publish(self: &Arc<Self>, record: Record, began: Instant) {
+        let (id, to) = (record.id, record.state);
+        let from = self.record.swap(Arc::new(record)).state;
+        self.volatile.lock().idle_timer = None;
+        match to {
+            State::Running => self.reopen_if_running(),
+            State::Creating | State::Sleeping(_) => {}
+            State::Parked(_) | State::Failed | State::Destroying => self.revoke_admissions(),
+            State::Destroyed => {
+                self.volatile.lock().expiry_timer = None;
+                self.services.registry.remove(&id);
+            }
+        }
+        self.services.announce(Notice::Changed { id, from, to, took: began.elapsed() });
+    }
+
+    fn reopen_if_running(self: &Arc<Self>) {
+        if let Some(run) = self.run().filter(|_| self.record().state == State::Running && !self.is_awake()) {
+            run.wake_up();
+            self.door.open(run.id);
+            self.start_idle_timer();
+        }
+    }
+
+    /// Changes the boot behind the door, which stays shut until a state is published or confirmed.
+    fn attach(&self, run: Option<Arc<Run>>) {
+        self.door.shut();
+        if let Some(old) = std::mem::replace(&mut self.volatile.lock().run, run) {
+            old.fall_asleep();
+        }
+    }
+
+    /// Polls, so that the end of a request need not look for anyone to notify.
+    async fn drain(&self) {
+        let deadline = Instant::now() + DRAIN_TIMEOUT;
+        while !self.door.is_empty() && Instant::now() < deadline {
+            sleep(Duration::from_millis(1)).await;
+        }
+    }
+
+    fn save_soon(self: &Arc<Self>) {
+        let sandbox = self.clone();
+        self.services.runtime.spawn(async move {
+            sleep(WAKE_SAVE_DELAY).await;
+            let mut version = sandbox.turn.lock().await;
+            let record = sandbox.record.load_full();
+            // Any other state has been stored since.
+            if record.state == State::Running
+                && let Err(error) = sandbox.services.store.update(&record, &mut version).await
+            {
+                tracing::warn!(sandbox = ?record.id, %error, "cannot store a wake");
+            }
+        });
+    }
+
+    fn backend(&self) -> Result<&dyn Backend, Error> {
+        self.services.backend(&self.record().backend)
+    }
+}

@@ -1,0 +1,269 @@
+//! The records of sandboxes, in an embedded SQLite database. No request waits for it.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::TryStreamExt;
+use sqlx::migrate::{MigrateError, Migration, MigrationType, Migrator};
+use sqlx::query::Query;
+use sqlx::sqlite::{SqliteArguments, SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, SqliteRow};
+use sqlx::{Row, SqlSafeStr, Sqlite, SqlitePool};
+use wakegate_auth::{Keys, PasswordHash, Sealed};
+
+use crate::{Access, Class, Depth, Record, SandboxId, State, Timestamp};
+
+/// In order. Add to the end, and never edit one that was released.
+const MIGRATIONS: &[(&str, &str)] = &[("sandboxes", include_str!("../migrations/0001_sandboxes.sql"))];
+
+/// The admin token's account.
+const ACCOUNT: &str = "admin";
+
+#[derive(Clone)]
+pub struct Store {
+    pool: SqlitePool,
+}
+
+/// The version of a row that its holder last read or wrote.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Version(i64);
+
+#[derive(Debug, thiserror::Error)]
+pub enum StoreError {
+    #[error("the store failed: {0}")]
+    Database(#[from] sqlx::Error),
+    #[error("the store was written by a newer Wakegate (format {0}); upgrade this one")]
+    TooNew(i64),
+    #[error("cannot migrate the store: {0}")]
+    Migration(MigrateError),
+    #[error("the store was made with another server secret; restore the secret file that belongs to it")]
+    WrongSecret,
+    #[error("the stored sandbox {sandbox} has a damaged {column}")]
+    Damaged { sandbox: String, column: &'static str },
+    #[error("the sandbox's record was changed by someone else")]
+    Conflict,
+}
+
+impl Store {
+    /// Opens or makes the database, and brings it to the current format.
+    pub async fn open(path: &Path, keys: &Keys) -> Result<Self, StoreError> {
+        // `synchronous` stays at FULL, so that what was acknowledged survives a power cut.
+        let options =
+            SqliteConnectOptions::new().filename(path).create_if_missing(true).journal_mode(SqliteJournalMode::Wal);
+        // SQLite has one writer, and a queue for the connection is fairer than its lock.
+        let pool = SqlitePoolOptions::new().max_connections(1).idle_timeout(None).max_lifetime(None);
+        let store = Self { pool: pool.test_before_acquire(false).connect_with(options).await? };
+
+        let migrations = (1..).zip(MIGRATIONS).map(|(version, (name, sql))| {
+            Migration::new(version, (*name).into(), MigrationType::Simple, sql.into_sql_str(), false)
+        });
+        Migrator::with_migrations(migrations.collect()).run(&store.pool).await.map_err(|error| match error {
+            MigrateError::VersionMissing(version) => StoreError::TooNew(version),
+            error => StoreError::Migration(error),
+        })?;
+
+        sqlx::query("INSERT INTO settings (name, value) VALUES ('secret', $1) ON CONFLICT DO NOTHING")
+            .bind(keys.public_name())
+            .execute(&store.pool)
+            .await?;
+        let secret: String =
+            sqlx::query_scalar("SELECT value FROM settings WHERE name = 'secret'").fetch_one(&store.pool).await?;
+        if secret != keys.public_name() {
+            return Err(StoreError::WrongSecret);
+        }
+        Ok(store)
+    }
+
+    pub async fn close(&self) {
+        self.pool.close().await;
+    }
+
+    pub(crate) async fn load(&self) -> Result<Vec<(Record, Version)>, StoreError> {
+        let rows = sqlx::query("SELECT * FROM sandboxes").fetch(&self.pool).err_into();
+        rows.and_then(|row| std::future::ready(read(&row))).try_collect().await
+    }
+
+    pub(crate) async fn insert(&self, record: &Record) -> Result<(), StoreError> {
+        let query = sqlx::query(
+            "INSERT INTO sandboxes (state, depth, wakes, ports, access, password_hash, password_hint, updated_at, id,
+                 version, account, name, class, backend, image, idle_timeout_ms, created_at, limits, provision, env)
+             VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, $18, $19, $20)",
+        );
+        bind_changing(query, record, Version::FIRST)
+            .bind(ACCOUNT)
+            .bind(&record.name)
+            .bind(record.class.as_str())
+            .bind(&record.backend)
+            .bind(&record.image)
+            .bind(i64::try_from(record.idle_timeout.as_millis()).unwrap_or(i64::MAX))
+            .bind(record.created_at.0)
+            .bind(json(&record.limits))
+            .bind(json(&*record.provision))
+            .bind(&record.env.0)
+            .execute(&self.pool)
+            .await?;
+        Ok(())
+    }
+
+    /// Compare-and-set: writes only over `version`, and then advances it.
+    pub(crate) async fn update(&self, record: &Record, version: &mut Version) -> Result<(), StoreError> {
+        let query = sqlx::query(
+            "UPDATE sandboxes SET state = $1, depth = $2, wakes = $3, ports = $4, access = $5, password_hash = $6,
+                 password_hint = $7, updated_at = $8, version = version + 1
+             WHERE id = $9 AND version = $10",
+        );
+        if bind_changing(query, record, *version).execute(&self.pool).await?.rows_affected() == 0 {
+            return Err(StoreError::Conflict);
+        }
+        version.0 += 1;
+        Ok(())
+    }
+
+    pub(crate) async fn delete(&self, id: SandboxId) -> Result<(), StoreError> {
+        sqlx::query("DELETE FROM sandboxes WHERE id = $1").bind(id.to_string()).execute(&self.pool).await?;
+        Ok(())
+    }
+
+    /// One page of ids, newest first, and how many there are in all.
+    pub(crate) async fn page(
+        &self,
+        class: Option<Class>,
+        skip: u64,
+        take: u32,
+    ) -> Result<(Vec<SandboxId>, u64), StoreError> {
+        let class = class.map_or("", Class::as_str);
+        let ids: Vec<String> = sqlx::query_scalar(
+            "SELECT id FROM sandboxes WHERE account = $1 AND ($2 = '' OR class = $2)
+             ORDER BY created_at DESC, id DESC LIMIT $3 OFFSET $4",
+        )
+        .bind(ACCOUNT)
+        .bind(class)
+        .bind(i64::from(take))
+        .bind(i64::try_from(skip).unwrap_or(i64::MAX))
+        .fetch_all(&self.pool)
+        .await?;
+        let total: i64 =
+            sqlx::query_scalar("SELECT COUNT(*) FROM sandboxes WHERE account = $1 AND ($2 = '' OR class = $2)")
+                .bind(ACCOUNT)
+                .bind(class)
+                .fetch_one(&self.pool)
+                .await?;
+        Ok((ids.iter().filter_map(|id| SandboxId::parse(id)).collect(), total.unsigned_abs()))
+    }
+}
+
+impl Version {
+    pub(crate) const FIRST: Self = Self(1);
+}
+
+type Statement<'q> = Query<'q, Sqlite, SqliteArguments>;
+
+/// Binds `$1` to `$10`: the columns that change in a sandbox's life, then its id and version.
+fn bind_changing<'q>(query: Statement<'q>, record: &Record, version: Version) -> Statement<'q> {
+    let password = record.access.password();
+    query
+        .bind(record.state.name())
+        .bind(record.state.depth().map(Depth::as_str))
+        .bind(i64::from(record.wakes))
+        .bind(json(&record.ports))
+        .bind(record.access.name())
+        .bind(password.map(|hash| hash.encoded()))
+        .bind(password.map(|hash| hash.hint()))
+        .bind(record.updated_at.0)
+        .bind(record.id.to_string())
+        .bind(version.0)
+}
+
+fn json(value: &impl serde::Serialize) -> String {
+    serde_json::to_string(value).expect("these types have only string keys")
+}
+
+fn read(row: &SqliteRow) -> Result<(Record, Version), StoreError> {
+    let text = |column: &str| row.try_get::<&str, _>(column);
+    let id = text("id")?;
+    let damaged = |column| StoreError::Damaged { sandbox: id.chars().take(12).collect(), column };
+    let access = match (text("access")?, row.try_get("password_hash")?, row.try_get("password_hint")?) {
+        ("public", None, None) => Access::Public,
+        ("links", None, None) => Access::Links,
+        ("password", Some(hash), Some(hint)) => Access::Password(Arc::new(PasswordHash::from_stored(hash, hint))),
+        _ => return Err(damaged("access")),
+    };
+    let depth = row.try_get::<Option<&str>, _>("depth")?.and_then(Depth::parse);
+    let record = Record {
+        id: SandboxId::parse(id).ok_or_else(|| damaged("id"))?,
+        name: row.try_get("name")?,
+        class: Class::parse(text("class")?).ok_or_else(|| damaged("class"))?,
+        backend: row.try_get("backend")?,
+        image: row.try_get("image")?,
+        limits: serde_json::from_str(text("limits")?).map_err(|_| damaged("limits"))?,
+        idle_timeout: Duration::from_millis(row.try_get::<i64, _>("idle_timeout_ms")?.unsigned_abs()),
+        ports: serde_json::from_str(text("ports")?).map_err(|_| damaged("ports"))?,
+        access,
+        state: State::parse(text("state")?, depth).ok_or_else(|| damaged("state"))?,
+        wakes: row.try_get::<i64, _>("wakes")?.try_into().map_err(|_| damaged("wakes"))?,
+        created_at: Timestamp(row.try_get("created_at")?),
+        updated_at: Timestamp(row.try_get("updated_at")?),
+        provision: Arc::new(serde_json::from_str(text("provision")?).map_err(|_| damaged("provision"))?),
+        env: Sealed(row.try_get("env")?),
+    };
+    Ok((record, Version(row.try_get("version")?)))
+}
+
+#[cfg(test)]
+mod tests {
+    use wakegate_auth::ServerSecret;
+
+    use super::*;
+    use crate::{Limits, Port};
+
+    fn record() -> Record {
+        Record {
+            id: SandboxId::generate(),
+            name: "'; DROP TABLE sandboxes; --".into(),
+            class: Class::Workspace,
+            backend: "docker".into(),
+            image: Some("node:24".into()),
+            limits: Limits { cpus: Some(0.5), memory_mb: None, pids: Some(9) },
+            idle_timeout: Duration::from_secs(61),
+            ports: vec![Port::MAX],
+            access: Access::Password(Arc::new(PasswordHash::from_stored("1$hash".into(), "hint".into()))),
+            state: State::Parked(Depth::Stopped),
+            wakes: 3,
+            created_at: Timestamp(5),
+            updated_at: Timestamp(6),
+            provision: Arc::default(),
+            env: Sealed("sealed".into()),
+        }
+    }
+
+    #[tokio::test]
+    async fn a_record_comes_back_whole_and_a_stale_update_is_refused() {
+        let (folder, keys) = (tempfile::tempdir().unwrap(), Keys::new(&ServerSecret::generate()));
+        let store = Store::open(&folder.path().join("db"), &keys).await.unwrap();
+        let record = record();
+        store.insert(&record).await.unwrap();
+
+        let (loaded, mut version) = store.load().await.unwrap().remove(0);
+        assert_eq!((loaded.id, format!("{loaded:?}")), (record.id, format!("{record:?}")));
+        assert_eq!(loaded.access.password().map(|hash| (hash.encoded(), hash.hint())), Some(("1$hash", "hint")));
+        let mut stale = version;
+        store.update(&record, &mut version).await.unwrap();
+        assert!(matches!(store.update(&record, &mut stale).await, Err(StoreError::Conflict)));
+    }
+
+    #[tokio::test]
+    async fn another_secret_or_a_newer_format_is_refused() {
+        let (folder, keys) = (tempfile::tempdir().unwrap(), Keys::new(&ServerSecret::generate()));
+        let path = folder.path().join("db");
+        let store = Store::open(&path, &keys).await.unwrap();
+        assert!(matches!(
+            Store::open(&path, &Keys::new(&ServerSecret::generate())).await,
+            Err(StoreError::WrongSecret)
+        ));
+
+        let future = "INSERT INTO _sqlx_migrations (version, description, success, checksum, execution_time)
+                      VALUES (999, 'future', 1, x'00', 0)";
+        sqlx::query(future).execute(&store.pool).await.unwrap();
+        assert!(matches!(Store::open(&path, &keys).await, Err(StoreError::TooNew(999))));
+    }
+}
