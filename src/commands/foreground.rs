@@ -1,0 +1,220 @@
+//! One gated workspace for as long as a terminal stays open. Everything is removed afterwards.
+
+use std::path::{Path, PathBuf};
+use std::pin::pin;
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use clap::Args;
+use indicatif::{ProgressBar, ProgressStyle};
+use secrecy::ExposeSecret;
+use tokio::sync::broadcast::{self, error::RecvError};
+use wakegate_agent::protocol::{CommandState, Status};
+use wakegate_auth::Password;
+use wakegate_backends::docker::Docker;
+use wakegate_lifecycle::{
+    Action, Blueprint, Class, Depth, Domain, Env, Notice, Port, PreviewHost, Sandbox, Scheme, Site, Spec, State,
+};
+
+use super::{interrupted, say, start_log};
+use crate::config::{self, Address, BackendName, Within};
+use crate::data_dir::CA_CERTIFICATE;
+use crate::server::{Foreground, Server};
+
+const LOOK_FOR_PORT_EVERY: Duration = Duration::from_millis(50);
+/// Node's debugger, which opens before the app does and must never be what gets the link.
+const DEBUGGER_PORT: u16 = 9229;
+
+#[derive(Args)]
+pub(crate) struct LinkOptions {
+    /// The password, of 8 to 256 characters [default: a random one]
+    #[arg(long, value_name = "P")]
+    password: Option<String>,
+    /// The link's host is one label under this [default: preview.localhost]
+    #[arg(long)]
+    domain: Option<Domain>,
+    /// Where to serve HTTPS [default: a free port on 127.0.0.1]
+    #[arg(long, value_name = "ADDRESS", value_parser = |text: &str| Address::try_from(text.to_owned()))]
+    https: Option<Address>,
+    /// Keep the local CA in this folder, so that trusting it once is enough [default: a new CA each time]
+    #[arg(long, value_name = "DIR")]
+    ca_dir: Option<PathBuf>,
+}
+
+/// What to run.
+pub(super) struct Job {
+    pub(super) blueprint: Blueprint,
+    pub(super) port: Option<Port>,
+    pub(super) idle_timeout: Duration,
+    pub(super) work_dir: Option<PathBuf>,
+}
+
+/// Exits with the command's own code, if the command ends first.
+pub(super) async fn run(options: LinkOptions, job: Job) -> Result<ExitCode> {
+    start_log(tracing::Level::WARN);
+    let interrupted = interrupted()?;
+    let password = options.password.as_deref().map(Password::new).transpose().context("--password")?;
+    let password = password.unwrap_or_else(Password::generate);
+    let in_docker = job.blueprint.image.is_some();
+    let scratch = tempfile::Builder::new().prefix("wakegate-").tempdir().context("cannot make a temporary folder")?;
+    let settings = settings(&options, scratch.path(), in_docker).await?;
+    let foreground = Foreground { work_dir: job.work_dir.as_deref(), ca_dir: options.ca_dir.as_deref() };
+    let server = Server::start(&settings, Some(foreground)).await?;
+    let ca = options.ca_dir.as_deref().unwrap_or(scratch.path()).join(CA_CERTIFICATE);
+
+    let reporter = tokio::spawn(report(server.sandboxes.notices(), job.idle_timeout));
+    let outcome = tokio::select! {
+        outcome = preview(&server, job, password, &ca) => outcome,
+        () = interrupted => Ok(ExitCode::SUCCESS),
+    };
+    reporter.abort();
+
+    for sandbox in server.sandboxes.all() {
+        // A stop first, so that the app gets its signal and its grace.
+        let _ = sandbox.act(Action::Stop).await;
+        if sandbox.record().state != State::Destroyed {
+            sandbox.act(Action::Destroy).await.context("cannot remove the sandbox")?;
+        }
+    }
+    if in_docker {
+        server.docker.remove_network().await?;
+    }
+    server.close().await;
+    outcome
+}
+
+/// `WAKEGATE_` variables apply, apart from those that would tie this run to a server's state or listeners.
+async fn settings(options: &LinkOptions, scratch: &Path, in_docker: bool) -> Result<config::Loaded> {
+    let mut loaded = config::load(None)?;
+    let config = &mut loaded.config;
+    config.data_dir = scratch.to_owned();
+    config.tls = config::Tls::default();
+    config.domain = options.domain.clone().unwrap_or_else(|| config.domain.clone());
+    config.gateway.https = options.https.unwrap_or(Address::loopback(0));
+    config.gateway.http = config.domain.as_str().ends_with(".localhost").then_some(Address::loopback(0));
+    config.backends.default = if in_docker { BackendName::Docker } else { BackendName::Process };
+    config.backends.process.enabled = true;
+    config.backends.docker.network = scratch.file_name().unwrap_or_default().to_string_lossy().into_owned();
+    if in_docker && !Docker::report_on(crate::server::docker_options(config, "")).await?.limits_pids {
+        say!("Docker cannot limit processes on this host, so the container has no such limit.");
+        config.backends.docker.pids_limit = Within(0);
+    }
+    Ok(loaded)
+}
+
+async fn preview(server: &Server, job: Job, password: Password, ca: &Path) -> Result<ExitCode> {
+    let spec = Spec {
+        name: None,
+        backend: None,
+        class: Class::Workspace,
+        idle_timeout: job.idle_timeout,
+        ports: Some(job.port.into_iter().collect()),
+        env: Env::default(),
+        password: Some(password.clone()),
+        blueprint: job.blueprint,
+    };
+    let sandbox = server.sandboxes.create(spec).await?;
+    ensure!(
+        !sandbox.record().provision.program.argv.is_empty(),
+        "the image has no command of its own; give one after --"
+    );
+    let mut ended = pin!(show_output(&sandbox));
+    let port = match job.port {
+        Some(port) => port,
+        None => tokio::select! {
+            port = find_port(&sandbox) => port?,
+            code = &mut ended => return code.inspect(|_| say!("The command ended without opening a port.")),
+        },
+    };
+    sandbox.add_port(port).await?;
+    show_link(server, PreviewHost { sandbox: sandbox.record().id, port }, &password, ca, job.idle_timeout);
+    ended.await
+}
+
+/// Until the command is over.
+async fn show_output(sandbox: &Sandbox) -> Result<ExitCode> {
+    let agent = sandbox.agent().context("the sandbox has stopped")?;
+    let mut output = agent.follow().await?;
+    if tokio::io::copy(&mut output, &mut tokio::io::stdout()).await.is_err() {
+        tokio::io::copy(&mut output, &mut tokio::io::sink()).await?;
+    }
+    match agent.status().await.context("the sandbox has stopped")?.command {
+        CommandState::Exited { exit_code } => Ok(u8::try_from(exit_code).map_or(ExitCode::FAILURE, ExitCode::from)),
+        _ => Ok(ExitCode::FAILURE),
+    }
+}
+
+/// The lease keeps an app that is slow to start from being frozen before it has a link.
+async fn find_port(sandbox: &Arc<Sandbox>) -> Result<Port> {
+    let _lease = sandbox.try_lease();
+    let agent = sandbox.agent().context("the sandbox has stopped")?;
+    let exposed = sandbox.record().provision.exposed_ports.clone();
+    loop {
+        if let Some(port) = likeliest_port(&agent.status().await?, &exposed) {
+            return Ok(port);
+        }
+        tokio::time::sleep(LOOK_FOR_PORT_EVERY).await;
+    }
+}
+
+/// One that the image exposes, else the lowest: helpers tend to take theirs from the ephemeral range.
+fn likeliest_port(status: &Status, exposed: &[Port]) -> Option<Port> {
+    let open = status.open_ports().into_iter().filter(|port| *port != DEBUGGER_PORT).filter_map(Port::new);
+    open.min_by_key(|port| (!exposed.contains(port), *port))
+}
+
+fn show_link(server: &Server, host: PreviewHost, password: &Password, ca: &Path, idle_timeout: Duration) {
+    let site = server.sandboxes.site();
+    let (url, password) = (site.url(host), password.expose_secret());
+    let quote = |text: &str| shlex::try_quote(text).unwrap_or_default().into_owned();
+    let ca = quote(&ca.to_string_lossy());
+
+    say!("\n  Link      {url}/");
+    if let Some(http) = server.http {
+        say!(
+            "  Plain     {}/  (needs no trust step)",
+            Site { scheme: Scheme::Http, port: http.port(), ..site.clone() }.url(host)
+        );
+    }
+    say!("  Password  {password}\n");
+    say!("  curl --cacert {ca} -H {} {url}/\n", quote(&format!("X-Wakegate-Password: {password}")));
+    say!("The HTTPS link is signed by a local CA that can speak only for {}. To trust it:", site.domain);
+    say!("  Chrome    chrome://certificate-manager > Local certificates > Installed by you > Import {ca}");
+    say!("  Firefox   Settings > Privacy & Security > View Certificates > Authorities > Import {ca}");
+    say!("\nIt sleeps after {} s without a request. Ctrl-C ends it.\n", idle_timeout.as_secs());
+}
+
+async fn report(mut notices: broadcast::Receiver<Notice>, idle_timeout: Duration) {
+    let mut pull: Option<ProgressBar> = None;
+    loop {
+        match notices.recv().await {
+            Ok(Notice::Pulling { done, total }) => {
+                let bar = pull.get_or_insert_with(pull_bar);
+                bar.set_length(total);
+                bar.set_position(done);
+            }
+            Ok(Notice::Changed { from, to, took, .. }) => {
+                pull = None;
+                let millis = took.as_secs_f64() * 1000.0;
+                match (from, to) {
+                    (State::Running, State::Sleeping(Depth::Frozen)) => {
+                        say!("asleep  frozen in {millis:.2} ms, after {} s idle", idle_timeout.as_secs());
+                    }
+                    (State::Sleeping(_), State::Running) => say!("awake   woke in {millis:.2} ms"),
+                    _ => {}
+                }
+            }
+            Err(RecvError::Lagged(_)) => {}
+            Err(RecvError::Closed) => return,
+        }
+    }
+}
+
+fn pull_bar() -> ProgressBar {
+    say!("Pulling the image");
+    let style = ProgressStyle::with_template("{bar:40} {bytes} of {total_bytes}")
+        .unwrap_or_else(|_| ProgressStyle::default_bar());
+    ProgressBar::new(0).with_style(style)
+}
