@@ -15,6 +15,7 @@ use super::engine::{failed, found};
 
 /// The name under which `docker login` files Docker Hub's credentials.
 const DOCKER_HUB: &str = "https://index.docker.io/v1/";
+const REFUSALS: [&str; 4] = ["manifest unknown", "unauthorized", "denied", "no basic auth credentials"];
 const LOG_PROGRESS_EVERY: Duration = Duration::from_secs(5);
 
 pub(super) async fn ensure(docker: &bollard::Docker, reference: &str, progress: Progress<'_>) -> Result<ImageInspect> {
@@ -57,12 +58,16 @@ async fn pull(docker: &bollard::Docker, reference: &str, progress: Progress<'_>)
     Ok(())
 }
 
-/// A wrong name is the caller's to mend. Anything else may pass.
+/// A wrong name or password is the caller's to mend. Anything else may pass.
 fn explain(reference: &str, error: Error) -> BackendError {
     let refused =
         |reason| BackendError::Refused { field: "image", reason: format!("cannot get {reference:?}: {reason}") };
     match error {
         Error::DockerResponseServerError { status_code: 400..=404, message } => refused(message),
+        // Engines pass some of the registry's refusals on as a failure of their own.
+        Error::DockerResponseServerError { message, .. } if REFUSALS.iter().any(|words| message.contains(words)) => {
+            refused(message)
+        }
         Error::InvalidRequestPathError { .. } => refused("that is not the name of an image".to_owned()),
         Error::DockerResponseServerError { message, .. } | Error::DockerStreamError { error: message } => {
             BackendError::PullFailed(format!("cannot pull the image {reference:?}: {message}"))

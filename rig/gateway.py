@@ -1,0 +1,82 @@
+"""Starts `wakegate serve` and calls its API, for the browser tests and the benchmark."""
+
+import json
+import os
+import subprocess
+import urllib.request
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+Json = dict[str, Any]
+
+SETTINGS = """
+domain = "preview.test"
+log_level = "warn"
+gateway.https = "127.0.0.1:0"
+api.listen = "127.0.0.1:0"
+backends.process = {}
+"""
+
+
+@dataclass(frozen=True)
+class Gateway:
+    pid: int
+    api_url: str
+    state: Path
+
+    @property
+    def ca(self) -> Path:
+        return self.state / "ca.pem"
+
+    def api(self, method: str, path: str, body: Json | None = None) -> Json:
+        """`path` follows /v1/sandboxes."""
+        token = (self.state / "admin.token").read_text().strip()
+        request = urllib.request.Request(
+            f"{self.api_url}/v1/sandboxes{path}",
+            method=method,
+            data=None if body is None else json.dumps(body).encode(),
+            headers={"Authorization": f"Bearer {token}"},
+        )
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=120) as response:
+            answer: Json = json.loads(response.read() or "{}")
+            return answer
+
+    def create(self, **fields: object) -> "Preview":
+        created = self.api("POST", "", {"lifecycle": "workspace", **fields})
+        return Preview(self, created["sandbox"]["id"], created["routes"][0]["url"])
+
+
+@dataclass(frozen=True)
+class Preview:
+    gateway: Gateway
+    id: str
+    url: str
+
+    def show(self) -> Json:
+        sandbox: Json = self.gateway.api("GET", f"/{self.id}")["sandbox"]
+        return sandbox
+
+    def act(self, action: str, **body: object) -> None:
+        self.gateway.api("POST", f"/{self.id}/{action}", body)
+
+
+@contextmanager
+def serve(folder: Path, prefix: Sequence[str] = ()) -> Iterator[Gateway]:
+    """Runs the program in RIG_WAKEGATE, behind `prefix`, and destroys its sandboxes afterwards."""
+    config = folder / "wakegate.toml"
+    config.write_text(SETTINGS)
+    command = [*prefix, os.environ["RIG_WAKEGATE"], "serve", "--config", str(config)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            api_url = next(line.split()[1] for line in process.stdout or () if line.startswith("API"))
+            gateway = Gateway(process.pid, api_url, folder / "state")
+            try:
+                yield gateway
+            finally:
+                for sandbox in gateway.api("GET", "?limit=100")["sandboxes"]:
+                    gateway.api("POST", f"/{sandbox['id']}/destroy")
+        finally:
+            process.terminate()

@@ -1,0 +1,46 @@
+# shellcheck shell=bash
+# Installs what the suites and the benchmark need. Debian packages go into the system, and the rest into target/rig.
+
+ROOT=$(realpath "$(dirname "${BASH_SOURCE[0]}")/..")
+TARGET=${CARGO_TARGET_DIR:-$ROOT/target}
+CACHE=$TARGET/rig
+
+require_root() {
+  ((EUID == 0)) || { echo "$0 must run as root: it installs packages and starts a private Docker engine" >&2; exit 1; }
+}
+
+debian_packages() {
+  local package wanted=()
+  for package; do
+    dpkg-query --show --showformat '${Status}' "$package" 2>/dev/null | grep -q 'ok installed' || wanted+=("$package")
+  done
+  if ((${#wanted[@]})); then
+    apt-get -qq update
+    DEBIAN_FRONTEND=noninteractive apt-get -qq install --no-install-recommends "${wanted[@]}" >/dev/null
+  fi
+}
+
+engine_packages() {
+  debian_packages docker.io iptables iproute2 busybox-static
+  command -v node >/dev/null || debian_packages nodejs npm
+}
+
+# Puts the Python tools first on PATH.
+python_tools() {
+  if ! cmp -s "$ROOT/rig/requirements.txt" "$CACHE/python/requirements.txt"; then
+    python3 -c 'import ensurepip' 2>/dev/null || debian_packages python3-venv
+    python3 -m venv --clear "$CACHE/python"
+    "$CACHE/python/bin/pip" install --quiet --requirement "$ROOT/rig/requirements.txt"
+    cp "$ROOT/rig/requirements.txt" "$CACHE/python/"
+  fi
+  PATH=$CACHE/python/bin:$PATH
+}
+
+# Vite's own React template, untouched, in $CACHE/vite-app.
+vite_app() {
+  [[ ! -e $CACHE/vite-app/node_modules/.package-lock.json ]] || return 0
+  rm -rf "$CACHE/vite-app"
+  mkdir -p "$CACHE"
+  (cd "$CACHE" && npx --yes "create-vite@9.4.1" vite-app --template react --no-interactive >/dev/null)
+  (cd "$CACHE/vite-app" && npm install --no-audit --no-fund --loglevel error)
+}

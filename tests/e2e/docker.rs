@@ -1,0 +1,156 @@
+//! What is particular to Docker. The images come from `rig/images.sh`.
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde_json::{Value, json};
+
+use crate::support::{Driver, Preview, Server, docker, docker_host, eventually, serve_registry, try_docker};
+
+async fn own_entrypoint<'a>(server: &'a Server, image: &str) -> Preview<'a> {
+    server.create(json!({ "image": image, "command": null, "ports": null })).await
+}
+
+#[tokio::test]
+#[ignore = "needs Docker; tests/real/run runs it"]
+async fn a_container_is_locked_down() {
+    let server = Server::start(Driver::Docker);
+    let limits = json!({ "command": "APP 0.0.0.0:PORT", "memory_limit_mb": 64, "cpu_limit": 0.5 });
+    let (preview, neighbour) = (server.create(limits).await, server.create(json!({})).await);
+    let status = preview.get("/file?path=/proc/self/status").await;
+    assert!(
+        status.ok().contains("NoNewPrivs:\t1") && status.ok().contains("CapBnd:\t00000000000005fb"),
+        "{}",
+        status.ok()
+    );
+
+    let inspected: Value = serde_json::from_str(&docker(&["inspect", &preview.container()]).await).unwrap();
+    let host = &inspected[0]["HostConfig"];
+    assert_eq!([&host["PidsLimit"], &host["Memory"], &host["CpuQuota"]], [512, 64 << 20, 50_000]);
+    assert_eq!(docker(&["port", &preview.container()]).await, "");
+
+    let url = format!(
+        "http://{}:{}/hello",
+        inspected[0]["NetworkSettings"]["Networks"].as_object().unwrap().values().next().unwrap()["IPAddress"]
+            .as_str()
+            .unwrap(),
+        preview.port
+    );
+    let fetch_from =
+        async |from: &Preview<'_>| try_docker(&["exec", &from.container(), "timeout", "2", "wget", "-qO-", &url]).await;
+    assert_eq!(fetch_from(&preview).await.as_deref(), Ok("hello"));
+    assert!(fetch_from(&neighbour).await.is_err());
+}
+
+#[tokio::test]
+#[ignore = "needs Docker; tests/real/run runs it"]
+async fn a_network_on_which_containers_can_meet_is_refused() {
+    docker(&["network", "create", "open-bridge"]).await;
+    let mut server = Server::start(Driver::Docker);
+    server.kill();
+    let config = server.folder.path().join("config.toml");
+    std::fs::write(
+        &config,
+        std::fs::read_to_string(&config).unwrap().replace("image =", "network = 'open-bridge', image ="),
+    )
+    .unwrap();
+    server.launch();
+    server.api("POST", "", json!({})).await.assert_error(400, "lets containers reach each other");
+    assert_eq!(server.belongings().await, [""; 0]);
+    docker(&["network", "rm", "open-bridge"]).await;
+}
+
+#[tokio::test]
+#[ignore = "needs Docker; tests/real/run runs it"]
+async fn an_entrypoint_that_chowns_and_drops_to_a_user_runs_as_it_is() {
+    let server = Server::start(Driver::Docker);
+    let preview = own_entrypoint(&server, "rig-entrypoint").await;
+    assert_eq!((preview.port, preview.created["routes"].as_array().unwrap().len()), (8080, 1));
+    assert!(preview.get("/file?path=/proc/self/status").await.ok().contains("Uid:\t1000\t1000"));
+    assert_eq!(preview.get("/env/FROM_IMAGE").await.ok(), "yes");
+    preview.get("/record/written").await.ok();
+    preview.sleep("stopped").await;
+    assert_eq!(preview.get("/file?path=/srv/record.log").await.ok(), "written\n");
+    assert_eq!(preview.show().await["app"]["open_ports"], json!([8080]));
+}
+
+#[tokio::test]
+#[ignore = "needs Docker; tests/real/run runs it"]
+async fn a_command_runs_as_the_images_user_in_a_workspace_of_its_own() {
+    let server = Server::start(Driver::Docker);
+    let preview = server.create(json!({ "image": "rig-user" })).await;
+    let status = preview.get("/file?path=/proc/self/status").await;
+    assert!(status.ok().contains("Uid:\t1000\t1000") && status.ok().contains("Groups:\t44 1000"), "{}", status.ok());
+    assert!(status.ok().contains("CapEff:\t0000000000000000"));
+    assert_eq!(preview.get("/env/HOME").await.ok(), "/home/app");
+    preview.get("/record/mine").await.ok();
+    assert_eq!(preview.get("/file?path=/workspace/record.log").await.ok(), "mine\n");
+}
+
+#[tokio::test]
+#[ignore = "needs Docker; tests/real/run runs it"]
+async fn an_image_needs_no_shell_and_no_c_library() {
+    let server = Server::start(Driver::Docker);
+    assert_eq!(own_entrypoint(&server, "rig-bare").await.get("/").await.ok(), "bare\n");
+}
+
+#[tokio::test]
+#[ignore = "needs Docker; tests/real/run runs it"]
+async fn the_state_follows_what_is_done_by_hand() {
+    let server = Server::start(Driver::Docker);
+    let preview = server.create(json!({})).await;
+    let name = preview.container();
+    preview.get("/record/kept").await.ok();
+    for (frozen, by_hand, state) in [
+        (false, &["pause"][..], "sleeping frozen"),
+        (false, &["stop"], "sleeping stopped"),
+        (true, &["stop"], "sleeping stopped"),
+        (true, &["rm", "--force"], "sleeping stopped"),
+    ] {
+        if frozen {
+            preview.sleep("frozen").await;
+        }
+        docker(&[by_hand, &[&name]].concat()).await;
+        preview.reaches(state).await;
+        assert_eq!(preview.get("/file?path=record.log").await.ok(), "kept\n", "{by_hand:?}");
+    }
+    docker(&["restart", &name]).await;
+    assert_eq!(preview.get("/hello").await.ok(), "hello");
+
+    preview.act("stop").await;
+    docker(&["start", &name]).await;
+    eventually("a parked sandbox is stopped again", async || {
+        docker(&["inspect", "-f", "{{.State.Running}}", &name]).await == "false"
+    })
+    .await;
+}
+
+#[tokio::test]
+#[ignore = "needs Docker; tests/real/run runs it"]
+async fn a_missing_image_is_pulled_with_the_operators_credentials() {
+    let server = Server::start(Driver::Docker);
+    let auth = BASE64_STANDARD.encode("operator:registry-secret");
+    let address = serve_registry(&auth).await;
+    let image = format!("{address}/team/app");
+    server.api("POST", "", json!({ "image": image })).await.assert_error(400, "credentials");
+
+    std::fs::write(
+        server.folder.path().join("config.json"),
+        json!({ "auths": { &address: { "auth": auth } } }).to_string(),
+    )
+    .unwrap();
+    server
+        .api("POST", "", json!({ "image": format!("{address}/team/app:missing") }))
+        .await
+        .assert_error(400, "image: ");
+    assert_eq!(server.belongings().await, [""; 0]);
+    assert_eq!(own_entrypoint(&server, &image).await.get("/").await.ok(), "bare\n");
+    assert!(server.log().contains("pulling") && !server.log().contains("registry-secret"));
+}
+
+#[test]
+#[ignore = "needs Docker; tests/real/run runs it"]
+fn doctor_finds_the_fast_paths() {
+    let mut doctor = crate::support::wakegate(crate::support::WAKEGATE);
+    let said =
+        String::from_utf8(doctor.arg("doctor").env("DOCKER_HOST", docker_host()).output().unwrap().stdout).unwrap();
+    assert!(said.contains("through the cgroup freezer") && said.contains("straight into each container"), "{said}");
+}

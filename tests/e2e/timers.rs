@@ -1,0 +1,87 @@
+//! The API allows no timeout under a minute, so these drive the lifecycle as a library, over real processes.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use tempfile::TempDir;
+use wakegate_auth::{Keys, ServerSecret, Verifier};
+use wakegate_backends::Folders;
+use wakegate_backends::process::{Options, Process};
+use wakegate_lifecycle::{
+    Blueprint, Class, Depth, Domain, Env, Sandbox, Sandboxes, Scheme, Settings, Site, Spec, State, Store,
+};
+
+use crate::support::eventually;
+
+const IDLE: Duration = Duration::from_millis(300);
+
+async fn open(ephemeral_max_runtime: Duration) -> (Sandboxes, TempDir) {
+    let (folder, keys) = (tempfile::tempdir().unwrap(), Arc::new(Keys::new(&ServerSecret::generate())));
+    let store = Store::open(&folder.path().join("db"), &keys).await.unwrap();
+    let folders = Folders::install(folder.path()).unwrap();
+    // Another test's fork can hold the new program open for writing, until it has called exec.
+    eventually("the agent can be run", async || {
+        std::process::Command::new(folder.path().join("wakegate-agent")).output().is_ok()
+    })
+    .await;
+    let process = Process::new(folders, Options { work_dir: None, tethered: true });
+    let settings = Settings {
+        site: Site { scheme: Scheme::Https, domain: Domain::default(), port: 443 },
+        default_backend: Process::NAME.to_owned(),
+        wake_timeout: Duration::from_secs(60),
+        stop_grace: Duration::ZERO,
+        ephemeral_max_runtime,
+        restart_on_failure: true,
+        max_held_each: 1,
+        max_held: 1,
+    };
+    let verifier = Arc::new(Verifier::new(keys, tokio::runtime::Handle::current(), 1));
+    (Sandboxes::open(store, verifier, vec![(Process::NAME, Arc::new(process))], settings).await.unwrap(), folder)
+}
+
+async fn create(sandboxes: &Sandboxes, class: Class) -> Arc<Sandbox> {
+    let blueprint = Blueprint::default();
+    let spec = Spec {
+        name: None,
+        backend: None,
+        class,
+        idle_timeout: IDLE,
+        ports: None,
+        env: Env::default(),
+        password: None,
+        blueprint,
+    };
+    sandboxes.create(spec).await.unwrap()
+}
+
+async fn reaches(sandbox: &Sandbox, state: State) {
+    eventually(&format!("it is {state:?}"), async || sandbox.record().state == state).await;
+}
+
+#[tokio::test]
+async fn the_idle_clock_starts_when_the_last_lease_ends() {
+    let (sandboxes, _folder) = open(Duration::from_secs(3600)).await;
+    let workspace = create(&sandboxes, Class::Workspace).await;
+    let lease = workspace.lease().await.ok().unwrap();
+    // Each of these outlasts one whole idle timeout.
+    for _ in 0..2 {
+        reaches(&*create(&sandboxes, Class::Ephemeral).await, State::Parked(Depth::Frozen)).await;
+    }
+    assert_eq!(workspace.record().state, State::Running);
+
+    let released = Instant::now();
+    drop(lease);
+    reaches(&workspace, State::Sleeping(Depth::Frozen)).await;
+    assert!(released.elapsed() >= IDLE);
+    drop(workspace.lease().await.ok().unwrap());
+    reaches(&workspace, State::Sleeping(Depth::Frozen)).await;
+}
+
+#[tokio::test]
+async fn only_an_ephemeral_sandbox_has_a_maximum_runtime() {
+    let (sandboxes, _folder) = open(Duration::from_secs(1)).await;
+    let (workspace, ephemeral) =
+        (create(&sandboxes, Class::Workspace).await, create(&sandboxes, Class::Ephemeral).await);
+    reaches(&ephemeral, State::Destroyed).await;
+    assert_eq!(Vec::from_iter(sandboxes.all().iter().map(|sandbox| sandbox.record().id)), [workspace.record().id]);
+}
