@@ -35,12 +35,3 @@ python_tools() {
   fi
   PATH=$CACHE/python/bin:$PATH
 }
-
-# Vite's own React template, untouched, in $CACHE/vite-app.
-vite_app() {
-  [[ ! -e $CACHE/vite-app/node_modules/.package-lock.json ]] || return 0
-  rm -rf "$CACHE/vite-app"
-  mkdir -p "$CACHE"
-  (cd "$CACHE" && npx --yes "create-vite@9.4.1" vite-app --template react --no-interactive >/dev/null)
-  (cd "$CACHE/vite-app" && npm install --no-audit --no-fund --loglevel error)
-}

@@ -62,7 +62,11 @@ impl DataDir {
         self.first_start_writes(ADMIN_TOKEN, || AdminToken::generate().expose_secret().to_owned(), AdminToken::parse)
     }
 
+    /// Leaves a file alone that is already so, which lets a server start on a full disk.
     pub(crate) fn write(&self, name: &str, contents: &str, mode: u32) -> io::Result<()> {
+        if self.load(name)?.is_some_and(|present| present == contents) {
+            return Ok(());
+        }
         let mut file = tempfile::NamedTempFile::new_in(&self.root)?;
         file.write_all(contents.as_bytes())?;
         file.as_file().set_permissions(Permissions::from_mode(mode))?;

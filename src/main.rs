@@ -3,6 +3,7 @@
 mod commands;
 mod config;
 mod data_dir;
+mod log;
 mod server;
 
 use std::path::PathBuf;

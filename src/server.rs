@@ -13,7 +13,7 @@ use wakegate_backends::Folders;
 use wakegate_backends::docker::{self, Docker};
 use wakegate_backends::process::{self, Process};
 use wakegate_certs::{CertError, Certificates, LocalCa};
-use wakegate_gateway::{Gateway, Listener, Role};
+use wakegate_gateway::{Compression, Gateway, Limits, Listener, Role};
 use wakegate_lifecycle::backend::Backend;
 use wakegate_lifecycle::{Sandboxes, Scheme, Settings, Site, Store};
 
@@ -49,8 +49,9 @@ impl Server {
         let ca_dir = foreground.as_ref().and_then(|foreground| foreground.ca_dir).map(DataDir::create).transpose()?;
         let certificates = certificates(loaded, ca_dir.as_ref().unwrap_or(&data_dir))?;
 
+        let limits = Limits::from(&config.limits);
         let bind = |key, Address(address), role| {
-            Listener::bind(address, role)
+            Listener::bind(address, role, &limits)
                 .map_err(|error| loaded.blame(key, format_args!("cannot listen on {address}: {error}")))
         };
         let http_role = if foreground.is_some() { Role::Plain } else { Role::Redirect };
@@ -81,7 +82,11 @@ impl Server {
             verifier,
             certificates,
             session_lifetime: config.gateway.session_hours.hours(),
-            response_timeout: config.gateway.response_timeout_secs.seconds(),
+            compression: Compression {
+                zstd_level: config.gateway.zstd_level.0,
+                gzip_level: config.gateway.gzip_level.0,
+            },
+            limits,
         };
         gateway.start(&listeners, config.gateway.workers.map_or(cores, |workers| workers.count()))?;
         Ok(Self { sandboxes, data_dir, docker, https, http, store, _lock: lock })

@@ -124,6 +124,17 @@ pub struct Listener {
 }
 
 impl Status {
+    /// What is still true once the sandbox has been stopped.
+    pub fn stopped(self) -> Self {
+        let command = match self.command {
+            CommandState::Restarting { exit_code, .. } | CommandState::Exited { exit_code } => {
+                CommandState::Exited { exit_code }
+            }
+            CommandState::Absent | CommandState::Running => CommandState::Absent,
+        };
+        Self { command, processes: 0, listeners: Vec::new(), ..self }
+    }
+
     /// The listening ports, sorted, each once.
     pub fn open_ports(&self) -> Vec<u16> {
         let mut ports: Vec<u16> = self.listeners.iter().map(|listener| listener.address.port()).collect();

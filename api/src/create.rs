@@ -5,12 +5,13 @@ use std::time::Duration;
 
 use serde::Deserialize;
 use serde_json::{Value, json};
-use wakegate_lifecycle::{Blueprint, Class, Env, Limits, Port, Spec};
+use wakegate_lifecycle::{Blueprint, Class, Env, Limits, Port, PreviewRules, Sandbox, Spec};
 
 use crate::error::{ApiError, Code};
 use crate::fields::Fields;
+use crate::rules;
 
-pub(crate) const MAX_PORTS: usize = 64;
+const MAX_PORTS: usize = Sandbox::MAX_PORTS;
 const MAX_NAME_CHARS: usize = 255;
 /// Linux refuses a longer argument or variable (MAX_ARG_STRLEN).
 const MAX_STRING_BYTES: usize = (128 << 10) - 1;
@@ -20,6 +21,7 @@ const KNOWN: &[&str] = &[
     "name", "backend", "image", "command", "ports", "env", "preview_password", "lifecycle", "persistent",
     "timeout_secs", "timeout", "cpu_limit", "memory_limit_mb", "pids_limit", "resources", "disk_size_mb", "node",
     "projectId", "runtime", "networkPolicy", "egress_policy", "allow_docker", "source", "from_snapshot", "project_id",
+    "preview_access", "preview_allowed_cidrs",
 ];
 
 #[derive(Deserialize)]
@@ -30,17 +32,19 @@ enum Command {
 }
 
 pub(crate) fn spec(mut fields: Fields) -> Result<Spec, ApiError> {
-    fields.allow_only(KNOWN)?;
+    fields.allow_only(&[KNOWN, &rules::SHARED_FIELDS].concat())?;
     refuse_unsupported(&mut fields)?;
     let class = class(&mut fields)?;
     let is_name = |name: &str| (1..=MAX_NAME_CHARS).contains(&name.chars().count()) && !name.contains(char::is_control);
     let is_image = |name: &str| {
         is_name(name) && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-/:@[]".contains(&byte))
     };
+    let mut rules = PreviewRules::default();
+    rules::take_changes(&mut fields, "preview_allowed_cidrs")?(&mut rules);
     Ok(Spec {
         name: fields
             .take_if("name", "one line of 1 to 255 characters", |name: String| is_name(&name).then_some(name))?,
-        backend: fields.take_if("backend", "a string", |name: String| Some(name.trim().to_lowercase()))?,
+        backend: fields.take_word("backend", "a string", |name| Some(name.to_owned()))?,
         class,
         idle_timeout: idle_timeout(&mut fields)?.unwrap_or(class.default_idle_timeout()),
         ports: fields.take_if(
@@ -50,6 +54,8 @@ pub(crate) fn spec(mut fields: Fields) -> Result<Spec, ApiError> {
         )?,
         env: env(&mut fields)?,
         password: fields.take_password("preview_password")?,
+        access: rules::take_access(&mut fields, "preview_access")?,
+        rules,
         blueprint: Blueprint {
             image: fields.take_if("image", "the name of an image, such as node:24", |name: String| {
                 is_image(name.trim()).then(|| name.trim().to_owned())
@@ -89,8 +95,7 @@ fn refuse_unsupported(fields: &mut Fields) -> Result<(), ApiError> {
 }
 
 fn class(fields: &mut Fields) -> Result<Class, ApiError> {
-    let named = fields
-        .take_if("lifecycle", "ephemeral or workspace", |name: String| Class::parse(&name.trim().to_lowercase()))?;
+    let named = fields.take_word("lifecycle", "ephemeral or workspace", Class::parse)?;
     let implied =
         fields.take("persistent", "true or false")?.map(|yes| if yes { Class::Workspace } else { Class::Ephemeral });
     if named.zip(implied).is_some_and(|(named, implied)| named != implied) {

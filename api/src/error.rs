@@ -40,6 +40,10 @@ impl ApiError {
         Self::new(Code::Invalid, format_args!("{name}: {reason}"))
     }
 
+    pub(crate) fn required(name: &str) -> Self {
+        Self::field(name, "is required")
+    }
+
     pub(crate) fn no_sandbox() -> Self {
         Self::new(Code::SandboxNotFound, "there is no sandbox with this id")
     }
@@ -50,6 +54,9 @@ impl From<Error> for ApiError {
         match error {
             Error::WrongState(State::Destroyed) => Self::no_sandbox(),
             Error::WrongState(_) => Self::new(Code::WrongState, error),
+            Error::NoPassword => Self::field("access", error),
+            Error::TooMany(..) => Self::new(Code::Invalid, error),
+            Error::NoSuchLink => Self::new(Code::NotFound, error),
             Error::Backend(BackendError::Refused { field, reason }) => Self::field(field, reason),
             Error::CannotStart(AgentError::Refused(reason)) => Self::field("command", reason),
             Error::UnknownBackend { .. }

@@ -75,6 +75,16 @@ impl Fields {
         checked.map(Some).ok_or_else(|| ApiError::field(name, format_args!("must be {expected}")))
     }
 
+    /// One of a few words, in any letter case.
+    pub(crate) fn take_word<T>(
+        &mut self,
+        name: &str,
+        expected: &str,
+        parse: impl FnOnce(&str) -> Option<T>,
+    ) -> Result<Option<T>, ApiError> {
+        self.take_if(name, expected, |word: String| parse(&word.trim().to_lowercase()))
+    }
+
     pub(crate) fn take_in<T>(&mut self, name: &str, range: RangeInclusive<T>) -> Result<Option<T>, ApiError>
     where
         T: DeserializeOwned + PartialOrd + Display,

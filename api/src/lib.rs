@@ -4,6 +4,7 @@ mod create;
 mod error;
 mod fields;
 mod routes;
+mod rules;
 mod view;
 
 use std::sync::Arc;

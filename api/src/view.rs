@@ -4,6 +4,8 @@ use serde::Serialize;
 use wakegate_agent::protocol::{CommandState, Status};
 use wakegate_lifecycle::{Depth, PreviewHost, Record, Sandbox, Site, State};
 
+use crate::rules::RulesView;
+
 #[derive(Serialize)]
 pub(crate) struct Envelope {
     pub(crate) sandbox: SandboxView,
@@ -34,7 +36,7 @@ pub(crate) struct SandboxView {
     memory: u32,
     vcpus: u32,
     /// Clients add it to `createdAt` to get the idle deadline, so it grows with activity.
-    timeout: u128,
+    timeout: i64,
     #[serde(rename = "requestedAt")]
     requested_at: i64,
     #[serde(rename = "createdAt")]
@@ -42,9 +44,8 @@ pub(crate) struct SandboxView {
     #[serde(rename = "updatedAt")]
     updated_at: i64,
     preview_url_template: String,
-    preview_access: &'static str,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    preview_password_hint: Option<String>,
+    #[serde(flatten)]
+    rules: RulesView,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) app: Option<AppView>,
     #[serde(flatten)]
@@ -59,7 +60,6 @@ struct Constants {
     node_id: Option<u32>,
     node_name: &'static str,
     allow_docker: bool,
-    preview_allowed_cidrs: [&'static str; 0],
 }
 
 #[derive(Serialize)]
@@ -84,7 +84,6 @@ impl Envelope {
 
 impl SandboxView {
     pub(crate) fn new(sandbox: &Sandbox, record: &Record, site: &Site) -> Self {
-        let active_after = sandbox.last_active().map_or(0, |at| (at.0 - record.created_at.0).max(0).unsigned_abs());
         #[expect(clippy::cast_possible_truncation, reason = "at most 16")]
         let vcpus = record.limits.cpus.map_or(0, |cpus| cpus.ceil() as u32);
         Self {
@@ -106,13 +105,12 @@ impl SandboxView {
             cwd: record.provision.work_dir.clone(),
             memory: record.limits.memory_mb.unwrap_or(0),
             vcpus,
-            timeout: u128::from(active_after) + record.idle_timeout.as_millis(),
+            timeout: sandbox.deadline().0 - record.created_at.0,
             requested_at: record.created_at.0,
             created_at: record.created_at.0,
             updated_at: record.updated_at.0,
             preview_url_template: site.url_template(record.id),
-            preview_access: record.access.name(),
-            preview_password_hint: record.access.password().map(|hash| hash.hint().to_owned()),
+            rules: RulesView::new(record),
             app: None,
             constants: Constants {
                 region: "local",
@@ -120,7 +118,6 @@ impl SandboxView {
                 node_id: None,
                 node_name: "control-plane",
                 allow_docker: false,
-                preview_allowed_cidrs: [],
             },
         }
     }
@@ -133,7 +130,8 @@ impl AppView {
             CommandState::Restarting { exit_code, .. } | CommandState::Exited { exit_code } => Some(exit_code),
             CommandState::Absent | CommandState::Running => None,
         };
-        let troubled = exit_code.is_some() || record.ports.iter().any(|port| !open_ports.contains(&port.get()));
+        let troubled = exit_code.is_some()
+            || (status.processes > 0 && record.ports.iter().any(|port| !open_ports.contains(&port.get())));
         Self {
             status: status.command.to_string(),
             exit_code,

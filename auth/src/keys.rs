@@ -18,6 +18,7 @@ pub struct ServerSecret {
 pub struct Keys {
     pub(crate) id: u8,
     pub(crate) session: hmac::Key,
+    pub(crate) ticket: hmac::Key,
     pub(crate) memo: hmac::Key,
     pub(crate) pepper: SecretBox<[u8; 32]>,
     sealing: LessSafeKey,
@@ -67,6 +68,7 @@ impl Keys {
         Self {
             id: secret.id,
             session: hmac::Key::new(hmac::HMAC_SHA256, &derive("session")),
+            ticket: hmac::Key::new(hmac::HMAC_SHA256, &derive("ticket")),
             memo: hmac::Key::new(hmac::HMAC_SHA256, &derive("memo")),
             pepper: SecretBox::new(Box::new(derive("pepper"))),
             sealing: LessSafeKey::new(sealing),

@@ -1,15 +1,20 @@
-//! Who gets in: passwords, session cookies, the admin token, and the throttle on guessing. No I/O.
+//! Who gets in: passwords, session cookies, share links, the admin token, and the throttle on guessing. No I/O.
 
 mod keys;
+mod link;
 mod password;
 mod pool;
+mod redirect;
 mod session;
 mod throttle;
 mod token;
 mod verifier;
 
 pub use keys::{Keys, KeysError, Sealed, ServerSecret, random_bytes};
+pub use link::{LinkDigest, LinkId, LinkToken};
 pub use password::{Password, PasswordError, PasswordHash};
-pub use session::{Audience, Fingerprint};
+pub use redirect::is_local_path;
+pub use session::{Audience, Credential, Fingerprint, Session, Voucher};
+pub use throttle::network_of;
 pub use token::AdminToken;
 pub use verifier::{Attempt, Busy, Denied, Verifier};

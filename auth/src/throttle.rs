@@ -32,14 +32,17 @@ struct Window {
     failures: u32,
 }
 
+/// What counts as one visitor: an IPv4 address, or the /64 that an IPv6 visitor can pick addresses from.
+pub fn network_of(address: IpAddr) -> IpAddr {
+    match address.to_canonical() {
+        IpAddr::V6(address) => Ipv6Addr::from_bits(address.to_bits() >> 64 << 64).into(),
+        address => address,
+    }
+}
+
 impl Guesser {
-    /// An IPv6 visitor has a whole /64 to pick addresses from.
     pub(crate) fn new(sandbox: [u8; 16], address: IpAddr) -> Self {
-        let network = match address.to_canonical() {
-            IpAddr::V6(address) => Ipv6Addr::from_bits(address.to_bits() >> 64 << 64).into(),
-            address => address,
-        };
-        Self { sandbox, network }
+        Self { sandbox, network: network_of(address) }
     }
 }
 

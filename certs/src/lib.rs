@@ -31,6 +31,8 @@ pub enum CertError {
     KeyMismatch,
     #[error("the certificate does not cover *.{0}")]
     NotWildcard(String),
+    #[error("the certificate has expired, or is not valid yet")]
+    OutOfDate,
     #[error("the certificate or key is unusable: {0}")]
     Unusable(#[from] rustls::Error),
     #[error("cannot make a certificate: {0}")]

@@ -1,5 +1,7 @@
+use rustls::CertificateError::{ExpiredContext, NotValidYetContext};
+use rustls::client::verify_server_cert_signed_by_trust_anchor;
 use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
 use rustls::server::ParsedCertificate;
 use rustls::sign::CertifiedKey;
 
@@ -15,8 +17,20 @@ pub fn from_pem(chain: &[u8], key: &[u8], domain: &str) -> Result<CertifiedKey, 
     if !covered {
         return Err(CertError::NotWildcard(domain.to_owned()));
     }
+    // Whom visitors trust is not known here. But the dates are checked before the issuer, so no roots are needed.
+    let (provider, no_roots) = (rustls::crypto::aws_lc_rs::default_provider(), rustls::RootCertStore::empty());
+    let dated = verify_server_cert_signed_by_trust_anchor(
+        &leaf,
+        &no_roots,
+        &[],
+        UnixTime::now(),
+        provider.signature_verification_algorithms.all,
+    );
+    if let Err(rustls::Error::InvalidCertificate(ExpiredContext { .. } | NotValidYetContext { .. })) = dated {
+        return Err(CertError::OutOfDate);
+    }
     let key = PrivateKeyDer::from_pem_slice(key).map_err(|_| CertError::NoKey)?;
-    CertifiedKey::from_der(chain, key, &rustls::crypto::aws_lc_rs::default_provider()).map_err(|error| match error {
+    CertifiedKey::from_der(chain, key, &provider).map_err(|error| match error {
         rustls::Error::InconsistentKeys(_) => CertError::KeyMismatch,
         error => error.into(),
     })
@@ -50,5 +64,12 @@ mod tests {
         assert!(matches!(load(&chain, &chain), Err(CertError::NoKey)));
         assert!(matches!(load(&chain, &other_key), Err(CertError::KeyMismatch)));
         assert!(matches!(load(&other_chain, &other_key), Err(CertError::NotWildcard(_))));
+
+        let (mut old, key) = (
+            rcgen::CertificateParams::new(["*.preview.test".to_owned()]).unwrap(),
+            rcgen::KeyPair::generate().unwrap(),
+        );
+        old.not_after = rcgen::date_time_ymd(2020, 1, 1);
+        assert!(matches!(load(&old.self_signed(&key).unwrap().pem(), &key.serialize_pem()), Err(CertError::OutOfDate)));
     }
 }

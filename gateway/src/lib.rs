@@ -7,6 +7,7 @@ mod forward;
 mod gate;
 mod limits;
 mod net;
+mod own;
 mod pages;
 mod refusal;
 mod reply;
@@ -21,16 +22,18 @@ use rustls::server::ResolvesServerCert;
 use wakegate_auth::Verifier;
 use wakegate_lifecycle::Sandboxes;
 
+pub use forward::Compression;
+pub use limits::Limits;
 pub use net::{Listener, Role};
 
 pub struct Gateway {
     pub sandboxes: Sandboxes,
     pub verifier: Arc<Verifier>,
     pub certificates: Arc<dyn ResolvesServerCert>,
-    /// How long a sign-in lasts.
+    /// How long a sign-in by password lasts.
     pub session_lifetime: Duration,
-    /// How long an app may take over the head of its response, once it has the whole request.
-    pub response_timeout: Duration,
+    pub compression: Compression,
+    pub limits: Limits,
 }
 
 impl Gateway {

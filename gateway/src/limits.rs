@@ -2,23 +2,37 @@
 
 use std::time::Duration;
 
-/// A request's or a response's head. Leaves room for 30 KiB of cookies.
-pub(crate) const MAX_HEAD_BYTES: u32 = 64 << 10;
-pub(crate) const MAX_FORM_BYTES: usize = 8 << 10;
-pub(crate) const MAX_H2_STREAMS: u32 = 100;
-pub(crate) const H2_STREAM_WINDOW: u32 = 256 << 10;
-/// Room for every stream's window, so that uploads held for a wake cannot stall the rest of their connection.
-pub(crate) const H2_CONNECTION_WINDOW: u32 = H2_STREAM_WINDOW * MAX_H2_STREAMS;
+/// Those that an operator can set. `config.example.toml` has the defaults and their reasons.
+#[derive(Clone, Debug)]
+pub struct Limits {
+    pub connections: usize,
+    pub connections_per_address: usize,
+    /// Of a request or a response.
+    pub head_bytes: u32,
+    pub headers: usize,
+    pub form_bytes: usize,
+    pub h2_streams: u32,
+    /// How many requests one HTTP/2 connection may cancel unanswered in `CANCEL_WINDOW`.
+    pub h2_cancels: u32,
+    pub tls_handshake: Duration,
+    /// For a connection's first request, and for any head from its first byte.
+    pub head: Duration,
+    pub keep_alive: Duration,
+    /// For a visitor who neither sends the body nor takes the response, or has vanished.
+    pub stall: Duration,
+    /// For the head of the app's response, once it has the whole request.
+    pub response: Duration,
+    pub tunnel_idle: Duration,
+}
 
-pub(crate) const TLS_HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
-pub(crate) const FIRST_REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
-pub(crate) const KEEP_ALIVE_TIMEOUT: Duration = Duration::from_secs(75);
-/// How long a connection that was told to close may take over it.
+pub(crate) const CANCEL_WINDOW: Duration = Duration::from_secs(10);
+/// The connection's window has room for every stream's, so that uploads held for a wake cannot stall the others.
+pub(crate) const H2_STREAM_WINDOW: u32 = 256 << 10;
+/// The most of one response that waits in each buffer for a slow visitor.
+pub(crate) const BODY_BUFFER: usize = 256 << 10;
+
+/// How long a connection that is closing may take over it.
 pub(crate) const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
-pub(crate) const FORM_TIMEOUT: Duration = Duration::from_secs(10);
-/// The kernel drops a visitor who has vanished, or taken no data, for this long. That ends their leases.
-pub(crate) const DEAD_PEER_TIMEOUT: Duration = Duration::from_secs(60);
-pub(crate) const TUNNEL_IDLE_TIMEOUT: Duration = Duration::from_secs(3600);
 
 /// How long a page load is held before it gets the waiting page instead.
 pub(crate) const WAITING_PAGE_AFTER: Duration = Duration::from_secs(1);
@@ -29,3 +43,6 @@ pub(crate) const UPSTREAM_IDLE_TIMEOUT: Duration = Duration::from_secs(4);
 pub(crate) const UPSTREAM_FRESH_FOR: Duration = Duration::from_secs(1);
 /// For each port of each sandbox, in each worker.
 pub(crate) const MAX_IDLE_UPSTREAMS: usize = 512;
+
+/// In each worker. Each takes up to about 2 MiB, and past this number responses go out uncompressed.
+pub(crate) const MAX_COMPRESSORS: usize = 64;

@@ -4,8 +4,8 @@ use std::task::{Context, Poll};
 use bytes::Bytes;
 use hyper::body::{Body, Frame, SizeHint};
 
-use crate::forward::AppBody;
-use crate::net::Busy;
+use crate::forward::{AppBody, Compressed};
+use crate::net::{Busy, WaitingOn};
 
 pub(crate) type BodyError = Box<dyn std::error::Error + Send + Sync>;
 
@@ -13,18 +13,19 @@ pub(crate) type BodyError = Box<dyn std::error::Error + Send + Sync>;
 #[derive(Default)]
 pub(crate) struct Reply {
     source: Source,
-    _busy: Option<Busy>,
+    busy: Option<Busy>,
 }
 
 enum Source {
     Own(Bytes),
     App(AppBody),
+    Compressed(Box<Compressed>),
 }
 
 impl Reply {
     /// The connection counts as busy until this body has been sent or dropped.
     pub(crate) fn keep(&mut self, busy: Busy) {
-        self._busy = Some(busy);
+        self.busy = Some(busy);
     }
 }
 
@@ -36,13 +37,19 @@ impl Default for Source {
 
 impl From<String> for Reply {
     fn from(text: String) -> Self {
-        Self { source: Source::Own(text.into()), _busy: None }
+        Self { source: Source::Own(text.into()), busy: None }
     }
 }
 
 impl From<AppBody> for Reply {
     fn from(body: AppBody) -> Self {
-        Self { source: Source::App(body), _busy: None }
+        Self { source: Source::App(body), busy: None }
+    }
+}
+
+impl From<Compressed> for Reply {
+    fn from(body: Compressed) -> Self {
+        Self { source: Source::Compressed(Box::new(body)), busy: None }
     }
 }
 
@@ -51,16 +58,23 @@ impl Body for Reply {
     type Error = BodyError;
 
     fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, BodyError>>> {
-        match &mut self.get_mut().source {
+        let this = self.get_mut();
+        let frame = match &mut this.source {
             Source::Own(bytes) => Poll::Ready((!bytes.is_empty()).then(|| Ok(Frame::data(std::mem::take(bytes))))),
             Source::App(body) => Pin::new(body).poll_frame(cx),
+            Source::Compressed(body) => Pin::new(&mut **body).poll_frame(cx),
+        };
+        if let Some(busy) = &this.busy {
+            busy.note(if frame.is_ready() { WaitingOn::Visitor } else { WaitingOn::App });
         }
+        frame
     }
 
     fn is_end_stream(&self) -> bool {
         match &self.source {
             Source::Own(bytes) => bytes.is_empty(),
             Source::App(body) => body.is_end_stream(),
+            Source::Compressed(body) => body.is_end_stream(),
         }
     }
 
@@ -68,6 +82,7 @@ impl Body for Reply {
         match &self.source {
             Source::Own(bytes) => SizeHint::with_exact(bytes.len() as u64),
             Source::App(body) => body.size_hint(),
+            Source::Compressed(body) => body.size_hint(),
         }
     }
 }

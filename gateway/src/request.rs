@@ -5,84 +5,111 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use hyper::body::Incoming;
-use hyper::header::LOCATION;
-use hyper::{Request, Response, StatusCode};
-use wakegate_lifecycle::{Admission, Sandbox, State};
+use hyper::header::{HeaderName, HeaderValue};
+use hyper::{Request, Response};
+use wakegate_lifecycle::{Domain, PreviewHost, Revision, Sandbox, State};
 
-use crate::net::{Role, Visitor};
+use crate::gate::{self, Framing, cors};
+use crate::net::{Busy, Role, Visitor};
 use crate::refusal::Refusal;
 use crate::reply::Reply;
 use crate::target::Target;
-use crate::{forward, gate, pages};
+use crate::{forward, own, pages};
 
-/// Paths under this are the gateway's own on every preview host.
-pub(crate) const OWN_PATHS: &str = "/__wakegate/";
-/// Answers once the app accepts connections. The waiting page asks it.
-const READY_PATH: &str = "/__wakegate/ready";
+const X_ROBOTS_TAG: HeaderName = HeaderName::from_static("x-robots-tag");
 
 /// A request that has been routed.
 pub(crate) struct Visit<'a> {
     pub(crate) visitor: &'a Rc<Visitor>,
     pub(crate) target: &'a Target,
     pub(crate) sandbox: Arc<Sandbox>,
-    pub(crate) admission: Admission,
+    /// Of the record that routed it.
+    pub(crate) revision: Revision,
+    /// Whether a person will see the response as a page.
+    pub(crate) wants_page: bool,
+    pub(crate) framing: Framing,
 }
 
-pub(crate) async fn handle(visitor: Rc<Visitor>, request: Request<Incoming>) -> Result<Response<Reply>, Infallible> {
-    let busy = visitor.busy();
+pub(crate) async fn handle(
+    busy: Busy,
+    visitor: Rc<Visitor>,
+    request: Request<Incoming>,
+) -> Result<Response<Reply>, Infallible> {
     let wants_page = pages::is_navigation(request.headers());
-    let mut response = match Target::of(&request, &visitor.worker.gateway.sandboxes.site().domain) {
-        Ok(target) => match answer(&visitor, &target, request, wants_page).await {
-            Ok(response) => response,
-            Err(refusal) => refusal.respond(wants_page, target.path_and_query.as_str()),
+    let mut response = match Target::of(&request, visitor.gateway()) {
+        Err(refusal) => refusal.respond_unrouted(wants_page),
+        Ok(target) if visitor.role == Role::Redirect => own::redirect_to_https(&visitor, &target),
+        Ok(target) => match route(&visitor, &target, &request, wants_page) {
+            Err(refusal) => refusal.respond_unrouted(wants_page),
+            Ok(visit) => {
+                let other_port = cors::from_other_port(&visit, request.headers());
+                let answer = answer(&visit, request, other_port.is_some()).await;
+                cors::allow(answer.unwrap_or_else(|refusal| refusal.respond(&visit)), other_port)
+            }
         },
-        Err(refusal) => refusal.respond(wants_page, "/"),
     };
-    response.body_mut().keep(busy);
+    response.headers_mut().append(X_ROBOTS_TAG, HeaderValue::from_static("noindex, nofollow"));
+    response.body_mut().keep(busy.answered());
     Ok(response)
 }
 
-async fn answer(
-    visitor: &Rc<Visitor>,
-    target: &Target,
-    request: Request<Incoming>,
+fn route<'a>(
+    visitor: &'a Rc<Visitor>,
+    target: &'a Target,
+    request: &Request<Incoming>,
     wants_page: bool,
-) -> Result<Response<Reply>, Refusal> {
-    if visitor.role == Role::Redirect {
-        return Ok(redirect_to_https(visitor, target));
-    }
-    let visit = route(visitor, target)?;
-    if target.path_and_query.path() == gate::LOGIN_PATH {
-        return Box::pin(gate::login(&visit, request)).await;
-    }
-    // The gate comes before the wake, so that a stranger costs no wake and resets no idle clock.
-    gate::check(&visit, request.method(), request.headers()).await?;
-    if target.path_and_query.path().starts_with(OWN_PATHS) {
-        return Box::pin(own_path(&visit)).await;
-    }
-    forward::to_app(visit, request, wants_page).await
-}
-
-fn route<'a>(visitor: &'a Rc<Visitor>, target: &'a Target) -> Result<Visit<'a>, Refusal> {
-    let sandbox = visitor.worker.gateway.sandboxes.get(target.host.sandbox).ok_or(Refusal::NotFound)?;
-    let admission = sandbox.admission();
+) -> Result<Visit<'a>, Refusal> {
+    let sandbox = visitor.gateway().sandboxes.get(target.host.sandbox).ok_or(Refusal::NotFound)?;
+    let revision = sandbox.revision();
     let record = sandbox.record();
     if !record.ports.contains(&target.host.port) || matches!(record.state, State::Destroying | State::Destroyed) {
         return Err(Refusal::NotFound);
     }
-    Ok(Visit { visitor, target, sandbox, admission })
-}
-
-async fn own_path(visit: &Visit<'_>) -> Result<Response<Reply>, Refusal> {
-    if visit.target.path_and_query.path() != READY_PATH || visit.target.websocket.is_some() {
-        return Err(Refusal::NotFound);
+    if !record.rules.allows(visitor.address) {
+        return Err(Refusal::WrongNetwork);
     }
-    visit.sandbox.connect(visit.target.host.port).await?;
-    Ok(pages::bare(StatusCode::NO_CONTENT, []))
+    let mut visit = Visit { visitor, target, sandbox, revision, wants_page, framing: Framing::None };
+    if wants_page {
+        visit.framing = Framing::of(&visit, request.headers());
+    }
+    Ok(visit)
 }
 
-fn redirect_to_https(visitor: &Visitor, target: &Target) -> Response<Reply> {
-    let origin = visitor.worker.gateway.sandboxes.site().url(target.host);
-    let path = Some(target.path_and_query.as_str()).filter(|path| path.starts_with('/')).unwrap_or("/");
-    pages::bare(StatusCode::PERMANENT_REDIRECT, [(LOCATION, format!("{origin}{path}"))])
+async fn answer(
+    visit: &Visit<'_>,
+    request: Request<Incoming>,
+    from_other_port: bool,
+) -> Result<Response<Reply>, Refusal> {
+    if from_other_port && let Some(preflight) = cors::answer_preflight(&request) {
+        return Ok(preflight);
+    }
+    if own::is_own(visit.target.path()) {
+        return Box::pin(own::answer(visit, request)).await;
+    }
+    // The gate comes before the wake, so that a stranger costs no wake and resets no idle clock.
+    let pass = gate::check(visit, request.method(), request.headers()).await?;
+    forward::to_app(visit, pass, request).await
+}
+
+impl Visit<'_> {
+    /// The port of this sandbox that a URL or an origin belongs to.
+    pub(crate) fn own_host_at(&self, url: &[u8]) -> Option<PreviewHost> {
+        let domain: &Domain = &self.visitor.gateway().sandboxes.site().domain;
+        self.target
+            .preview_at(url, self.visitor.scheme(), domain)
+            .filter(|host| host.sandbox == self.target.host.sandbox)
+    }
+
+    /// The origins of the sandbox's other ports, as this visitor reaches them.
+    pub(crate) fn other_origins(&self) -> Vec<(PreviewHost, String)> {
+        let hosts = self
+            .sandbox
+            .record()
+            .ports
+            .iter()
+            .map(|&port| PreviewHost { port, ..self.target.host })
+            .collect::<Vec<_>>();
+        let others = hosts.into_iter().filter(|host| *host != self.target.host);
+        others.map(|host| (host, self.target.origin_of(host, self.visitor.scheme()))).collect()
+    }
 }

@@ -3,11 +3,12 @@
 //! One authority routes it, gates it and is forwarded. That is the request's own, never the connection's SNI, because
 //! browsers use one HTTP/2 connection for every host that a wildcard certificate covers.
 
-use hyper::header::{CONNECTION, HOST, HeaderMap, HeaderName, HeaderValue, TRANSFER_ENCODING, UPGRADE};
+use hyper::header::{CONNECTION, COOKIE, HOST, HeaderMap, HeaderName, HeaderValue, TRANSFER_ENCODING, UPGRADE};
 use hyper::http::uri::PathAndQuery;
 use hyper::{Method, Request, Version};
 use wakegate_lifecycle::{Domain, PreviewHost, Scheme};
 
+use crate::Gateway;
 use crate::refusal::Refusal;
 
 pub(crate) struct Target {
@@ -27,8 +28,13 @@ pub(crate) enum Handshake {
 }
 
 impl Target {
-    pub(crate) fn of<B>(request: &Request<B>, domain: &Domain) -> Result<Self, Refusal> {
+    pub(crate) fn of<B>(request: &Request<B>, gateway: &Gateway) -> Result<Self, Refusal> {
         let headers = request.headers();
+        // HTTP/2 sends each cookie as a field of its own, and the app gets them as one.
+        let limit = gateway.limits.headers;
+        if headers.len() > limit && headers.len() - headers.get_all(COOKIE).iter().skip(1).count() > limit {
+            return Err(Refusal::TooManyHeaders);
+        }
         let authority = authority(request)?;
         let websocket = handshake(request)?;
         // hyper undoes `chunked` and nothing else, and the framing towards the app is written afresh.
@@ -36,8 +42,18 @@ impl Target {
             return Err(Refusal::Malformed("The only transfer coding that is supported is chunked."));
         }
         let path_and_query = request.uri().path_and_query().ok_or(Refusal::Malformed("The request has no path."))?;
-        let host = domain.preview(authority.as_bytes()).ok_or(Refusal::NotFound)?;
+        let host = gateway.sandboxes.site().domain.preview(authority.as_bytes()).ok_or(Refusal::NotFound)?;
         Ok(Self { host, authority, path_and_query: path_and_query.clone(), websocket })
+    }
+
+    pub(crate) fn path(&self) -> &str {
+        self.path_and_query.path()
+    }
+
+    /// Another preview's origin, on the listener that this one was reached through.
+    pub(crate) fn origin_of(&self, host: PreviewHost, scheme: Scheme) -> String {
+        let rest = String::from_utf8_lossy(after_label(self.authority.as_bytes()).unwrap_or_default());
+        format!("{}://{host}.{rest}", scheme.as_str())
     }
 
     /// The preview that a URL or an origin belongs to, if it is reached in the same way as this one.

@@ -25,8 +25,11 @@ CREATE TABLE sandboxes (
     state TEXT NOT NULL,
     depth TEXT,
     wakes BIGINT NOT NULL,
+    awake_until BIGINT,
     -- JSON.
     ports TEXT NOT NULL,
+    links TEXT NOT NULL,
+    rules TEXT NOT NULL,
     access TEXT NOT NULL,
     password_hash TEXT,
     password_hint TEXT,

@@ -26,8 +26,11 @@ pub trait Backend: Send + Sync {
     /// belongs to a sandbox, and may be cancelled.
     async fn prepare(&self, id: SandboxId, blueprint: &Blueprint, progress: Progress<'_>) -> Result<Provision>;
 
-    /// Starts the agent and nothing else. Makes whatever of the sandbox is missing, all of it at the first boot, and
-    /// keeps the files that are there. After a failure, `destroy` removes what was made.
+    /// Makes the sandbox's files. After a failure, `destroy` removes what was made.
+    async fn create(&self, id: SandboxId, provision: &Provision) -> Result<()>;
+
+    /// Starts the agent and nothing else. Makes again what others have removed, but fails if that is the work directory:
+    /// an empty one in its place would hide the loss.
     async fn boot(&self, id: SandboxId, provision: &Provision) -> Result<Arc<dyn Instance>>;
 
     /// The sandbox's current boot, if it has one, whoever started or froze it.

@@ -10,6 +10,12 @@ pub enum Error {
     WrongState(State),
     #[error("this server has no backend {wanted:?}; it offers: {offered}")]
     UnknownBackend { wanted: String, offered: String },
+    #[error("the sandbox has no password; set one first")]
+    NoPassword,
+    #[error("a sandbox has at most {0} {1}")]
+    TooMany(usize, &'static str),
+    #[error("the sandbox has no such link")]
+    NoSuchLink,
     #[error(transparent)]
     Backend(#[from] BackendError),
     #[error("{0}")]

@@ -31,6 +31,12 @@ impl SandboxId {
         self.0
     }
 
+    /// The text, with every id in it made `short`.
+    pub fn shorten_all(text: &str) -> String {
+        let ids = text.match_indices("sbx_").filter_map(|(at, _)| Self::parse(text.get(at..at + "sbx_".len() + 32)?));
+        ids.fold(text.to_owned(), |text, id| text.replace(&id.to_string(), &id.short()))
+    }
+
     /// Enough to find the sandbox by, and too little to open its preview with. Logs show only this.
     pub fn short(self) -> String {
         format!("sbx_{}", hex::encode(&self.0[..4]))

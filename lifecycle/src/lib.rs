@@ -6,6 +6,7 @@
 pub mod backend;
 mod error;
 mod id;
+mod preview;
 mod record;
 mod sandbox;
 mod sandboxes;
@@ -16,8 +17,9 @@ mod store;
 
 pub use error::{Error, Problem};
 pub use id::{Port, SandboxId};
-pub use record::{Access, Record, Timestamp};
-pub use sandbox::{Admission, Connection, Lease, RunId, Sandbox, Unreachable};
+pub use preview::{Access, Gate, HostHeader, PathPattern, PreviewRules, ShareLink};
+pub use record::{Record, Timestamp};
+pub use sandbox::{Connection, HostHabit, Lease, NewLink, Revision, RunId, Sandbox, Unreachable};
 pub use sandboxes::{Notice, Sandboxes, Settings};
 pub use site::{Domain, PreviewHost, Scheme, Site};
 pub use spec::{Blueprint, Class, Env, Limits, Spec};

@@ -1,10 +1,11 @@
 use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use wakegate_auth::{PasswordHash, Sealed};
+use serde::{Deserialize, Serialize};
+use wakegate_auth::Sealed;
 
 use crate::backend::Provision;
-use crate::{Class, Limits, Port, SandboxId, State};
+use crate::{Class, Gate, Limits, Port, PreviewRules, SandboxId, State};
 
 /// All that is stored of a sandbox. A change replaces it whole, so a reader never sees half of one.
 #[derive(Clone, Debug)]
@@ -18,49 +19,39 @@ pub struct Record {
     pub idle_timeout: Duration,
     /// Only these have links.
     pub ports: Vec<Port>,
-    pub access: Access,
+    pub gate: Gate,
+    pub rules: Arc<PreviewRules>,
     pub state: State,
     pub wakes: u32,
+    /// It does not fall asleep by itself before this.
+    pub awake_until: Option<Timestamp>,
     pub created_at: Timestamp,
     pub updated_at: Timestamp,
     pub provision: Arc<Provision>,
     pub(crate) env: Sealed,
 }
 
-/// Who may open the previews.
-#[derive(Clone, Debug)]
-pub enum Access {
-    Public,
-    Password(Arc<PasswordHash>),
-    /// No password gets in. Clearing the password leads here, so that it never publishes a preview.
-    Links,
-}
-
 /// Unix milliseconds.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Timestamp(pub i64);
-
-impl Access {
-    pub fn name(&self) -> &'static str {
-        match self {
-            Self::Public => "public",
-            Self::Password(_) => "password",
-            Self::Links => "links",
-        }
-    }
-
-    pub fn password(&self) -> Option<&Arc<PasswordHash>> {
-        match self {
-            Self::Password(hash) => Some(hash),
-            Self::Public | Self::Links => None,
-        }
-    }
-}
 
 impl Timestamp {
     pub fn now() -> Self {
         let since_epoch = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
         Self(i64::try_from(since_epoch.as_millis()).unwrap_or(i64::MAX))
+    }
+
+    pub fn plus(self, span: Duration) -> Self {
+        Self(self.0.saturating_add(i64::try_from(span.as_millis()).unwrap_or(i64::MAX)))
+    }
+
+    pub(crate) fn minus(self, span: Duration) -> Self {
+        Self(self.0 - Self(0).plus(span).0)
+    }
+
+    /// Zero for a time in the past.
+    pub fn remaining(self) -> Duration {
+        Duration::from_millis(u64::try_from(self.0 - Self::now().0).unwrap_or(0))
     }
 
     /// Zero for a time in the future.

@@ -13,7 +13,7 @@ use wakegate_auth::Verifier;
 
 use crate::backend::{Backend, Hint, Power};
 use crate::store::Version;
-use crate::{Access, Class, Error, Record, Sandbox, SandboxId, Site, Spec, State, Store, Timestamp};
+use crate::{Class, Error, Gate, Record, Sandbox, SandboxId, Site, Spec, State, Store, Timestamp};
 
 /// Start-up waits this long for the backends. A sandbox that is not checked by then is checked on first use.
 const RECOVERY_TIMEOUT: Duration = Duration::from_secs(10);
@@ -117,10 +117,13 @@ impl Sandboxes {
         let backend = spec.backend.unwrap_or_else(|| services.settings.default_backend.clone());
         let progress = |done, total| services.announce(Notice::Pulling { done, total });
         let provision = services.backend(&backend)?.prepare(id, &spec.blueprint, &progress).await?;
-        let access = match spec.password {
-            Some(password) => Access::Password(Arc::new(services.verifier.hash(password).await?)),
-            None => Access::Public,
-        };
+        let mut gate = Gate::default();
+        if let Some(password) = spec.password {
+            gate.set_password(services.verifier.hash(password).await?);
+        }
+        if let Some(access) = spec.access {
+            gate.set_access(access)?;
+        }
         self.watch(&backend);
 
         let now = Timestamp::now();
@@ -133,9 +136,11 @@ impl Sandboxes {
             limits: spec.blueprint.limits,
             idle_timeout: spec.idle_timeout,
             ports: spec.ports.unwrap_or_else(|| provision.exposed_ports.clone()),
-            access,
+            gate,
+            rules: Arc::new(spec.rules),
             state: State::Creating,
             wakes: 0,
+            awake_until: None,
             created_at: now,
             updated_at: now,
             provision: Arc::new(provision),

@@ -8,7 +8,7 @@ use secrecy::ExposeSecret;
 use serde::{Deserialize, Serialize};
 use wakegate_auth::{Keys, KeysError, Password, Sealed};
 
-use crate::{Port, SandboxId};
+use crate::{Access, Port, PreviewRules, SandboxId};
 
 #[derive(Debug)]
 pub struct Spec {
@@ -20,8 +20,10 @@ pub struct Spec {
     /// None means the ports that the image exposes.
     pub ports: Option<Vec<Port>>,
     pub env: Env,
-    /// None makes an open preview.
     pub password: Option<Password>,
+    /// None means `Password` if there is one, and else an open preview.
+    pub access: Option<Access>,
+    pub rules: PreviewRules,
     pub blueprint: Blueprint,
 }
 

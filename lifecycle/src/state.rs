@@ -37,7 +37,7 @@ pub enum Action {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Event {
-    /// The backend has made what the first boot needs.
+    /// The backend has accepted the blueprint.
     Provisioned,
     Traffic,
     Owner(Action),
@@ -55,6 +55,7 @@ pub enum Power {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Effect {
+    Create,
     Boot,
     Freeze,
     Thaw,
@@ -71,7 +72,6 @@ pub(crate) struct Plan {
 /// `None` if the state does not allow the event.
 pub(crate) fn plan(class: Class, state: State, event: Event) -> Option<Plan> {
     use {Action as A, State::*};
-    let resting = |depth| if class == Class::Workspace { Sleeping(depth) } else { Parked(depth) };
 
     let next = match (state, event) {
         (Destroyed, _) => return None,
@@ -79,7 +79,9 @@ pub(crate) fn plan(class: Class, state: State, event: Event) -> Option<Plan> {
         (_, Event::Owner(A::Stop)) if class == Class::Ephemeral => Destroyed,
         // A crash cut these short. Nobody was told that the sandbox exists, or that it still does.
         (Creating | Destroying, Event::Observed(_)) => Destroyed,
-        (Creating, Event::Provisioned) => Running,
+        (Creating, Event::Provisioned) => {
+            return Some(Plan { next: Running, effects: &[Effect::Create, Effect::Boot] });
+        }
         (Failed, Event::Observed(_)) => Failed,
         (Creating | Destroying | Failed, _) | (_, Event::Provisioned) => return None,
 
@@ -90,7 +92,7 @@ pub(crate) fn plan(class: Class, state: State, event: Event) -> Option<Plan> {
         }
         (_, Event::Owner(A::Restart)) => return None,
 
-        (Running, Event::Owner(A::Sleep(depth))) => resting(depth),
+        (Running, Event::Owner(A::Sleep(depth))) => resting(class, depth),
         (Sleeping(now), Event::Owner(A::Sleep(depth))) => Sleeping(now.max(depth)),
         (Parked(now), Event::Owner(A::Sleep(depth))) => Parked(now.max(depth)),
         (Running, Event::Owner(A::Park)) => Parked(Depth::Frozen),
@@ -103,7 +105,7 @@ pub(crate) fn plan(class: Class, state: State, event: Event) -> Option<Plan> {
         (Parked(_), Event::Observed(Power::Off)) => Parked(Depth::Stopped),
         (Parked(_), Event::Observed(_)) => state,
         (_, Event::Observed(Power::On)) => Running,
-        (_, Event::Observed(Power::Frozen)) => resting(Depth::Frozen),
+        (_, Event::Observed(Power::Frozen)) => resting(class, Depth::Frozen),
         (_, Event::Observed(Power::Off)) => Sleeping(Depth::Stopped),
     };
 
@@ -117,6 +119,11 @@ pub(crate) fn plan(class: Class, state: State, event: Event) -> Option<Plan> {
         _ => &[],
     };
     Some(Plan { next, effects })
+}
+
+/// Where idleness leads.
+pub(crate) fn resting(class: Class, depth: Depth) -> State {
+    if class == Class::Workspace { State::Sleeping(depth) } else { State::Parked(depth) }
 }
 
 impl State {

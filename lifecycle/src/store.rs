@@ -11,7 +11,7 @@ use sqlx::sqlite::{SqliteArguments, SqliteConnectOptions, SqliteJournalMode, Sql
 use sqlx::{Row, SqlSafeStr, Sqlite, SqlitePool};
 use wakegate_auth::{Keys, PasswordHash, Sealed};
 
-use crate::{Access, Class, Depth, Record, SandboxId, State, Timestamp};
+use crate::{Access, Class, Depth, Gate, Record, SandboxId, State, Timestamp};
 
 /// In order. Add to the end, and never edit one that was released.
 const MIGRATIONS: &[(&str, &str)] = &[("sandboxes", include_str!("../migrations/0001_sandboxes.sql"))];
@@ -85,9 +85,11 @@ impl Store {
 
     pub(crate) async fn insert(&self, record: &Record) -> Result<(), StoreError> {
         let query = sqlx::query(
-            "INSERT INTO sandboxes (state, depth, wakes, ports, access, password_hash, password_hint, updated_at, id,
-                 version, account, name, class, backend, image, idle_timeout_ms, created_at, limits, provision, env)
-             VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, $18, $19, $20)",
+            "INSERT INTO sandboxes (id, version, state, depth, wakes, awake_until, ports, links, rules, access,
+                 password_hash, password_hint, updated_at,
+                 account, name, class, backend, image, idle_timeout_ms, created_at, limits, provision, env)
+             VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, $18, $19, $20,
+                 $21, $22, $23)",
         );
         bind_changing(query, record, Version::FIRST)
             .bind(ACCOUNT)
@@ -108,9 +110,10 @@ impl Store {
     /// Compare-and-set: writes only over `version`, and then advances it.
     pub(crate) async fn update(&self, record: &Record, version: &mut Version) -> Result<(), StoreError> {
         let query = sqlx::query(
-            "UPDATE sandboxes SET state = $1, depth = $2, wakes = $3, ports = $4, access = $5, password_hash = $6,
-                 password_hint = $7, updated_at = $8, version = version + 1
-             WHERE id = $9 AND version = $10",
+            "UPDATE sandboxes SET state = $3, depth = $4, wakes = $5, awake_until = $6, ports = $7, links = $8,
+                 rules = $9, access = $10, password_hash = $11, password_hint = $12, updated_at = $13,
+                 version = version + 1
+             WHERE id = $1 AND version = $2",
         );
         if bind_changing(query, record, *version).execute(&self.pool).await?.rows_affected() == 0 {
             return Err(StoreError::Conflict);
@@ -158,20 +161,23 @@ impl Version {
 
 type Statement<'q> = Query<'q, Sqlite, SqliteArguments>;
 
-/// Binds `$1` to `$10`: the columns that change in a sandbox's life, then its id and version.
+/// Binds `$1` to `$13`: the id and the version, then the columns that change in a sandbox's life.
 fn bind_changing<'q>(query: Statement<'q>, record: &Record, version: Version) -> Statement<'q> {
-    let password = record.access.password();
+    let password = record.gate.password.as_deref();
     query
+        .bind(record.id.to_string())
+        .bind(version.0)
         .bind(record.state.name())
         .bind(record.state.depth().map(Depth::as_str))
         .bind(i64::from(record.wakes))
+        .bind(record.awake_until.map(|until| until.0))
         .bind(json(&record.ports))
-        .bind(record.access.name())
-        .bind(password.map(|hash| hash.encoded()))
-        .bind(password.map(|hash| hash.hint()))
+        .bind(json(&record.gate.links))
+        .bind(json(&*record.rules))
+        .bind(record.gate.access.as_str())
+        .bind(password.map(PasswordHash::encoded))
+        .bind(password.map(PasswordHash::hint))
         .bind(record.updated_at.0)
-        .bind(record.id.to_string())
-        .bind(version.0)
 }
 
 fn json(value: &impl serde::Serialize) -> String {
@@ -182,11 +188,11 @@ fn read(row: &SqliteRow) -> Result<(Record, Version), StoreError> {
     let text = |column: &str| row.try_get::<&str, _>(column);
     let id = text("id")?;
     let damaged = |column| StoreError::Damaged { sandbox: id.chars().take(12).collect(), column };
-    let access = match (text("access")?, row.try_get("password_hash")?, row.try_get("password_hint")?) {
-        ("public", None, None) => Access::Public,
-        ("links", None, None) => Access::Links,
-        ("password", Some(hash), Some(hint)) => Access::Password(Arc::new(PasswordHash::from_stored(hash, hint))),
-        _ => return Err(damaged("access")),
+    let password = Option::zip(row.try_get("password_hash")?, row.try_get("password_hint")?);
+    let gate = Gate {
+        access: Access::parse(text("access")?).ok_or_else(|| damaged("access"))?,
+        password: password.map(|(hash, hint)| Arc::new(PasswordHash::from_stored(hash, hint))),
+        links: serde_json::from_str(text("links")?).map_err(|_| damaged("links"))?,
     };
     let depth = row.try_get::<Option<&str>, _>("depth")?.and_then(Depth::parse);
     let record = Record {
@@ -198,7 +204,9 @@ fn read(row: &SqliteRow) -> Result<(Record, Version), StoreError> {
         limits: serde_json::from_str(text("limits")?).map_err(|_| damaged("limits"))?,
         idle_timeout: Duration::from_millis(row.try_get::<i64, _>("idle_timeout_ms")?.unsigned_abs()),
         ports: serde_json::from_str(text("ports")?).map_err(|_| damaged("ports"))?,
-        access,
+        gate,
+        rules: Arc::new(serde_json::from_str(text("rules")?).map_err(|_| damaged("rules"))?),
+        awake_until: row.try_get::<Option<i64>, _>("awake_until")?.map(Timestamp),
         state: State::parse(text("state")?, depth).ok_or_else(|| damaged("state"))?,
         wakes: row.try_get::<i64, _>("wakes")?.try_into().map_err(|_| damaged("wakes"))?,
         created_at: Timestamp(row.try_get("created_at")?),
@@ -226,7 +234,21 @@ mod tests {
             limits: Limits { cpus: Some(0.5), memory_mb: None, pids: Some(9) },
             idle_timeout: Duration::from_secs(61),
             ports: vec![Port::MAX],
-            access: Access::Password(Arc::new(PasswordHash::from_stored("1$hash".into(), "hint".into()))),
+            gate: Gate {
+                access: Access::Links,
+                password: Some(Arc::new(PasswordHash::from_stored("1$hash".into(), "hint".into()))),
+                links: vec![crate::ShareLink::new(
+                    &wakegate_auth::LinkToken::generate(),
+                    Port::MIN,
+                    Timestamp(8),
+                    true,
+                )],
+            },
+            rules: Arc::new(crate::PreviewRules {
+                allowed_networks: vec!["192.0.2.0/24".parse().unwrap()],
+                ..Default::default()
+            }),
+            awake_until: Some(Timestamp(7)),
             state: State::Parked(Depth::Stopped),
             wakes: 3,
             created_at: Timestamp(5),
@@ -245,7 +267,7 @@ mod tests {
 
         let (loaded, mut version) = store.load().await.unwrap().remove(0);
         assert_eq!((loaded.id, format!("{loaded:?}")), (record.id, format!("{record:?}")));
-        assert_eq!(loaded.access.password().map(|hash| (hash.encoded(), hash.hint())), Some(("1$hash", "hint")));
+        assert_eq!(loaded.gate.password.as_ref().map(|hash| (hash.encoded(), hash.hint())), Some(("1$hash", "hint")));
         let mut stale = version;
         store.update(&record, &mut version).await.unwrap();
         assert!(matches!(store.update(&record, &mut stale).await, Err(StoreError::Conflict)));

@@ -1,29 +1,32 @@
 //! One gated workspace for as long as a terminal stays open. Everything is removed afterwards.
 
+use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
-use std::pin::pin;
 use std::process::ExitCode;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 use indicatif::{ProgressBar, ProgressStyle};
 use secrecy::ExposeSecret;
+use tokio::signal::unix::SignalKind;
 use tokio::sync::broadcast::{self, error::RecvError};
-use wakegate_agent::protocol::{CommandState, Status};
+use wakegate_agent::protocol::CommandState;
 use wakegate_auth::Password;
 use wakegate_backends::docker::Docker;
 use wakegate_lifecycle::{
-    Action, Blueprint, Class, Depth, Domain, Env, Notice, Port, PreviewHost, Sandbox, Scheme, Site, Spec, State,
+    Action, Blueprint, Class, Depth, Domain, Env, Notice, Port, PreviewHost, PreviewRules, Sandbox, Scheme, Site, Spec,
+    State,
 };
 
-use super::{interrupted, say, start_log};
+use super::{say, signalled};
 use crate::config::{self, Address, BackendName, Within};
 use crate::data_dir::CA_CERTIFICATE;
 use crate::server::{Foreground, Server};
 
 const LOOK_FOR_PORT_EVERY: Duration = Duration::from_millis(50);
+const WATCH_PORTS_FOR: Duration = Duration::from_secs(60);
 /// Node's debugger, which opens before the app does and must never be what gets the link.
 const DEBUGGER_PORT: u16 = 9229;
 
@@ -53,8 +56,8 @@ pub(super) struct Job {
 
 /// Exits with the command's own code, if the command ends first.
 pub(super) async fn run(options: LinkOptions, job: Job) -> Result<ExitCode> {
-    start_log(tracing::Level::WARN);
-    let interrupted = interrupted()?;
+    crate::log::start(tracing::Level::WARN);
+    let interrupted = signalled([SignalKind::interrupt(), SignalKind::terminate(), SignalKind::hangup()])?;
     let password = options.password.as_deref().map(Password::new).transpose().context("--password")?;
     let password = password.unwrap_or_else(Password::generate);
     let in_docker = job.blueprint.image.is_some();
@@ -67,7 +70,10 @@ pub(super) async fn run(options: LinkOptions, job: Job) -> Result<ExitCode> {
     let reporter = tokio::spawn(report(server.sandboxes.notices(), job.idle_timeout));
     let outcome = tokio::select! {
         outcome = preview(&server, job, password, &ca) => outcome,
-        () = interrupted => Ok(ExitCode::SUCCESS),
+        () = interrupted => {
+            say!("\nStopping");
+            Ok(ExitCode::SUCCESS)
+        }
     };
     reporter.abort();
 
@@ -113,6 +119,8 @@ async fn preview(server: &Server, job: Job, password: Password, ca: &Path) -> Re
         ports: Some(job.port.into_iter().collect()),
         env: Env::default(),
         password: Some(password.clone()),
+        access: None,
+        rules: PreviewRules::default(),
         blueprint: job.blueprint,
     };
     let sandbox = server.sandboxes.create(spec).await?;
@@ -120,21 +128,26 @@ async fn preview(server: &Server, job: Job, password: Password, ca: &Path) -> Re
         !sandbox.record().provision.program.argv.is_empty(),
         "the image has no command of its own; give one after --"
     );
-    let mut ended = pin!(show_output(&sandbox));
-    let port = match job.port {
-        Some(port) => port,
-        None => tokio::select! {
-            port = find_port(&sandbox) => port?,
-            code = &mut ended => return code.inspect(|_| say!("The command ended without opening a port.")),
-        },
+    // A task of its own, so that the app's last words still show during the stop.
+    let ended = tokio::spawn(show_output(sandbox.clone()));
+    let announce = async |port| {
+        sandbox.add_port(port).await?;
+        show_link(server, PreviewHost { sandbox: sandbox.record().id, port }, &password, ca, job.idle_timeout);
+        anyhow::Ok(())
     };
-    sandbox.add_port(port).await?;
-    show_link(server, PreviewHost { sandbox: sandbox.record().id, port }, &password, ca, job.idle_timeout);
-    ended.await
+    let code = tokio::select! {
+        biased;
+        Err(error) = link_the_app(&sandbox, job.port, announce) => return Err(error),
+        code = ended => code??,
+    };
+    if sandbox.record().ports.is_empty() {
+        say!("The command ended without opening a port.");
+    }
+    Ok(code)
 }
 
 /// Until the command is over.
-async fn show_output(sandbox: &Sandbox) -> Result<ExitCode> {
+async fn show_output(sandbox: Arc<Sandbox>) -> Result<ExitCode> {
     let agent = sandbox.agent().context("the sandbox has stopped")?;
     let mut output = agent.follow().await?;
     if tokio::io::copy(&mut output, &mut tokio::io::stdout()).await.is_err() {
@@ -146,23 +159,43 @@ async fn show_output(sandbox: &Sandbox) -> Result<ExitCode> {
     }
 }
 
-/// The lease keeps an app that is slow to start from being frozen before it has a link.
-async fn find_port(sandbox: &Arc<Sandbox>) -> Result<Port> {
-    let _lease = sandbox.try_lease();
-    let agent = sandbox.agent().context("the sandbox has stopped")?;
-    let exposed = sandbox.record().provision.exposed_ports.clone();
-    loop {
-        if let Some(port) = likeliest_port(&agent.status().await?, &exposed) {
-            return Ok(port);
-        }
-        tokio::time::sleep(LOOK_FOR_PORT_EVERY).await;
+/// Announces the app's port, and again if a likelier one opens soon after, since a helper's may come first.
+async fn link_the_app(
+    sandbox: &Arc<Sandbox>,
+    given: Option<Port>,
+    announce: impl AsyncFn(Port) -> Result<()>,
+) -> Result<()> {
+    let record = Arc::clone(&sandbox.record());
+    // One that the image exposes, else the lowest: helpers tend to take theirs from the ephemeral range.
+    let rank = |port: &Port| (!record.provision.exposed_ports.contains(port), *port);
+    if let Some(port) = given {
+        announce(port).await?;
     }
-}
-
-/// One that the image exposes, else the lowest: helpers tend to take theirs from the ephemeral range.
-fn likeliest_port(status: &Status, exposed: &[Port]) -> Option<Port> {
-    let open = status.open_ports().into_iter().filter(|port| *port != DEBUGGER_PORT).filter_map(Port::new);
-    open.min_by_key(|port| (!exposed.contains(port), *port))
+    // An app that is slow to start must not be frozen before it has a link.
+    let mut lease = sandbox.try_lease().filter(|_| given.is_none());
+    let (mut linked, mut warned, mut since) = (given, false, Instant::now());
+    while linked.is_none() || since.elapsed() < WATCH_PORTS_FOR {
+        let listeners = sandbox.app_status().await.map(|status| status.listeners.clone()).unwrap_or_default();
+        let open = listeners
+            .iter()
+            .filter_map(|listener| Port::new(listener.address.port()))
+            .filter(|port| port.get() != DEBUGGER_PORT);
+        if let Some(port) = open.chain(linked).min_by_key(rank).filter(|port| given.is_none() && linked != Some(*port))
+        {
+            announce(port).await?;
+            (linked, since) = (Some(port), Instant::now());
+            lease.take();
+        }
+        let is_exposed = |address: SocketAddr| Port::new(address.port()) == linked && !address.ip().is_loopback();
+        if !warned && record.image.is_none() && listeners.iter().any(|listener| is_exposed(listener.address)) {
+            warned = true;
+            say!(
+                "Warning: the app listens on more than 127.0.0.1, so the network can reach it without the password.\n"
+            );
+        }
+        tokio::time::sleep(if linked.is_none() { LOOK_FOR_PORT_EVERY } else { LOOK_FOR_PORT_EVERY * 10 }).await;
+    }
+    Ok(())
 }
 
 fn show_link(server: &Server, host: PreviewHost, password: &Password, ca: &Path, idle_timeout: Duration) {

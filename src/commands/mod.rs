@@ -6,7 +6,9 @@ mod foreground;
 pub(crate) mod run;
 pub(crate) mod serve;
 
+use std::future::poll_fn;
 use std::io;
+use std::task::Poll;
 
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -19,24 +21,10 @@ macro_rules! say {
 }
 use say;
 
-fn start_log(level: tracing::Level) {
-    tracing_subscriber::fmt()
-        .with_max_level(level)
-        .with_target(false)
-        .with_writer(io::stderr)
-        .log_internal_errors(false)
-        .init();
-}
-
-/// Completes on Ctrl-C, SIGTERM or a closed terminal. The handlers are in place when this returns.
-fn interrupted() -> io::Result<impl Future<Output = ()>> {
-    let (mut interrupt, mut terminate, mut hangup) =
-        (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?, signal(SignalKind::hangup())?);
-    Ok(async move {
-        tokio::select! {
-            _ = interrupt.recv() => {}
-            _ = terminate.recv() => {}
-            _ = hangup.recv() => {}
-        }
-    })
+/// Completes at the first of these signals. The handlers are in place when this returns.
+fn signalled<const N: usize>(kinds: [SignalKind; N]) -> io::Result<impl Future<Output = ()>> {
+    let mut signals = kinds.into_iter().map(signal).collect::<io::Result<Vec<_>>>()?;
+    Ok(poll_fn(move |cx| {
+        if signals.iter_mut().any(|signal| signal.poll_recv(cx).is_ready()) { Poll::Ready(()) } else { Poll::Pending }
+    }))
 }

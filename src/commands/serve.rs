@@ -3,19 +3,22 @@ use std::process::ExitCode;
 use anyhow::{Result, bail};
 use axum::serve::ListenerExt;
 use tokio::net::TcpListener;
+use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::broadcast::{self, error::RecvError};
 use wakegate_backends::docker::Docker;
 use wakegate_lifecycle::{Depth, Notice};
 
-use super::{interrupted, say, start_log};
+use super::{say, signalled};
 use crate::config::{BackendName, Config, Loaded};
 use crate::data_dir::ADMIN_TOKEN;
 use crate::server::{Server, docker_options};
 
 pub(crate) async fn serve(loaded: &Loaded) -> Result<ExitCode> {
     let config = &loaded.config;
-    start_log(config.log_level.into());
-    let interrupted = interrupted()?;
+    crate::log::start(config.log_level.into());
+    let interrupted = signalled([SignalKind::interrupt(), SignalKind::terminate()])?;
+    // A server outlives its terminal.
+    let _hangups = signal(SignalKind::hangup())?;
     check_default_backend(config).await?;
     let server = Server::start(loaded, None).await?;
     tokio::spawn(log_changes(server.sandboxes.notices()));
@@ -33,7 +36,7 @@ pub(crate) async fn serve(loaded: &Loaded) -> Result<ExitCode> {
     say!("API       http://{} (token in {})", listener.local_addr()?, server.data_dir.path(ADMIN_TOKEN).display());
     tokio::select! {
         _ = axum::serve(listener.tap_io(|stream| drop(stream.set_nodelay(true))), router) => {}
-        () = interrupted => {}
+        () = interrupted => tracing::info!("exiting on a signal; the sandboxes live on"),
     }
     server.close().await;
     Ok(ExitCode::SUCCESS)

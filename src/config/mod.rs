@@ -1,5 +1,6 @@
 //! The settings. `config.example.toml` explains each, and `load` reads them.
 
+mod limits;
 mod load;
 
 use std::net::SocketAddr;
@@ -9,6 +10,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use wakegate_lifecycle::Domain;
 
+use self::limits::Limits;
 pub(crate) use self::load::{Loaded, load};
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
@@ -20,6 +22,7 @@ pub(crate) struct Config {
     pub(crate) gateway: Gateway,
     pub(crate) tls: Tls,
     pub(crate) api: Api,
+    pub(crate) limits: Limits,
     pub(crate) lifecycle: Lifecycle,
     pub(crate) backends: Backends,
 }
@@ -32,7 +35,8 @@ pub(crate) struct Gateway {
     pub(crate) workers: Option<Within<1, 1024>>,
     /// Browsers keep a cookie for 400 days at most.
     pub(crate) session_hours: Within<1, 9600>,
-    pub(crate) response_timeout_secs: Within<1, 86_400>,
+    pub(crate) zstd_level: Within<0, 9>,
+    pub(crate) gzip_level: Within<0, 9>,
 }
 
 #[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -119,6 +123,7 @@ impl Default for Config {
             gateway: Gateway::default(),
             tls: Tls::default(),
             api: Api::default(),
+            limits: Limits::default(),
             lifecycle: Lifecycle::default(),
             backends: Backends::default(),
         }
@@ -132,7 +137,8 @@ impl Default for Gateway {
             http: None,
             workers: None,
             session_hours: Within(168),
-            response_timeout_secs: Within(120),
+            zstd_level: Within(3),
+            gzip_level: Within(4),
         }
     }
 }

@@ -1,4 +1,6 @@
 //! The app that the end-to-end tests put behind the gateway. Usage: `test-app ADDRESS [LISTEN_QUEUE]`.
+//!
+//! With an address in RELAY_TO it only passes bytes on, so that a test can play the app itself.
 
 #![expect(clippy::unwrap_used, reason = "a failure here should fail the test")]
 
@@ -17,6 +19,7 @@ use axum::serve::ListenerExt;
 use axum::{Json, Router};
 use futures_util::{StreamExt, stream};
 use serde_json::{Value, json};
+use tokio::net::TcpStream;
 use tokio::sync::Semaphore;
 
 static COUNT: AtomicU64 = AtomicU64::new(0);
@@ -32,6 +35,11 @@ async fn main() {
     socket.bind(address).unwrap();
     let listener = socket.listen(arguments.get(2).map_or(1024, |queue| queue.parse().unwrap())).unwrap();
     println!("test app is listening");
+    if let Ok(target) = std::env::var("RELAY_TO") {
+        loop {
+            tokio::spawn(relay(listener.accept().await.unwrap().0, target.clone()));
+        }
+    }
 
     let routes = Router::new()
         .route("/hello", get("hello"))
@@ -42,6 +50,7 @@ async fn main() {
         .route("/record/{line}", any(record))
         .route("/respond", get(respond))
         .route("/bytes/{length}", get(async |Path(length): Path<usize>| Vec::from_iter((0..=250).cycle().take(length))))
+        .route("/endless", get(endless))
         .route("/duplex", post(async |request: Request| request.into_body()))
         .route("/slow", get(slow))
         .route("/stream", get(two_parts))
@@ -51,6 +60,12 @@ async fn main() {
         .fallback(echo)
         .layer(DefaultBodyLimit::disable());
     axum::serve(listener.tap_io(|stream| stream.set_nodelay(true).unwrap()), routes).await.unwrap();
+}
+
+async fn relay(mut gateway: TcpStream, target: String) -> std::io::Result<(u64, u64)> {
+    let mut test = TcpStream::connect(target).await?;
+    gateway.set_nodelay(true).and_then(|()| test.set_nodelay(true))?;
+    tokio::io::copy_bidirectional(&mut gateway, &mut test).await
 }
 
 type Params = Query<HashMap<String, String>>;
@@ -85,6 +100,14 @@ async fn slow() -> &'static str {
     COUNT.fetch_add(1, Ordering::Relaxed);
     RELEASED.acquire().await.unwrap().forget();
     "released"
+}
+
+/// Counts its pieces.
+async fn endless() -> Body {
+    Body::from_stream(stream::repeat_with(|| {
+        COUNT.fetch_add(1, Ordering::Relaxed);
+        Ok::<_, std::io::Error>(&[0; 1 << 16][..])
+    }))
 }
 
 async fn two_parts() -> Body {

@@ -14,8 +14,12 @@ async fn every_route_needs_the_admin_token() {
     ];
     routes.extend(["PUT", "DELETE"].map(|method| (method, format!("/{id}/preview-password"))));
     routes.extend(
-        ["sleep", "pause", "park", "resume", "restart", "stop", "destroy"]
+        ["sleep", "pause", "park", "resume", "restart", "stop", "destroy", "extend-timeout", "preview-link"]
             .map(|action| ("POST", format!("/{id}/{action}"))),
+    );
+    routes.extend(
+        [("PUT", "preview-access"), ("GET", "preview-link"), ("DELETE", "preview-link/lnk_0")]
+            .map(|(method, path)| (method, format!("/{id}/{path}"))),
     );
     let mut client = Client::plain(&server.api_origin).await;
     for (method, path) in routes {
@@ -56,6 +60,7 @@ async fn a_create_answers_with_the_envelope() {
         "updatedAt": sandbox["updatedAt"], "preview_url_template": format!("https://ws-{hex}-{{port}}.preview.test:{https}"),
         "preview_access": "password", "preview_password_hint": "orse", "preview_allowed_cidrs": [], "region": "local",
         "runtime": "node24", "node_id": null, "node_name": "control-plane", "allow_docker": false,
+        "public_paths": [], "embed_origins": [], "no_wake_paths": [], "no_wake_agents": [], "host_header": "auto",
     });
     assert_eq!(*sandbox, expected);
 }

@@ -103,6 +103,16 @@ async fn sandboxes_and_sign_ins_outlive_a_killed_gateway(driver: Driver) {
 }
 
 async fn requests_that_race_sleeps_are_each_answered_once(driver: Driver) {
+    race_requests_with_sleeps(driver, 80).await;
+}
+
+#[tokio::test]
+#[ignore = "takes a minute; tests/real/run runs it"]
+async fn thousands_of_sleeps_lose_no_request() {
+    race_requests_with_sleeps(Driver::Process, 2000).await;
+}
+
+async fn race_requests_with_sleeps(driver: Driver, sleeps: usize) {
     let server = Server::start(driver);
     let preview = server.create(json!({})).await;
     let done = std::cell::Cell::new(false);
@@ -119,8 +129,8 @@ async fn requests_that_race_sleeps_are_each_answered_once(driver: Driver) {
     };
     let owner = async {
         let mut random = fastrand::Rng::with_seed(9);
-        for _ in 0..if driver == Driver::Process { 150 } else { 40 } {
-            preview.sleep(if random.u8(..10) == 0 { "stopped" } else { "frozen" }).await;
+        for _ in 0..sleeps {
+            preview.sleep(if random.u8(..20) == 0 { "stopped" } else { "frozen" }).await;
         }
         done.set(true);
     };

@@ -5,6 +5,10 @@ use serde_json::{Value, json};
 
 use crate::support::{Driver, Preview, Server, docker, docker_host, eventually, serve_registry, try_docker};
 
+fn on_network(name: &str) -> Server {
+    Server::with_settings(Driver::Docker, &format!("backends.docker.network = '{name}'"))
+}
+
 async fn own_entrypoint<'a>(server: &'a Server, image: &str) -> Preview<'a> {
     server.create(json!({ "image": image, "command": null, "ports": null })).await
 }
@@ -44,15 +48,7 @@ async fn a_container_is_locked_down() {
 #[ignore = "needs Docker; tests/real/run runs it"]
 async fn a_network_on_which_containers_can_meet_is_refused() {
     docker(&["network", "create", "open-bridge"]).await;
-    let mut server = Server::start(Driver::Docker);
-    server.kill();
-    let config = server.folder.path().join("config.toml");
-    std::fs::write(
-        &config,
-        std::fs::read_to_string(&config).unwrap().replace("image =", "network = 'open-bridge', image ="),
-    )
-    .unwrap();
-    server.launch();
+    let server = on_network("open-bridge");
     server.api("POST", "", json!({})).await.assert_error(400, "lets containers reach each other");
     assert_eq!(server.belongings().await, [""; 0]);
     docker(&["network", "rm", "open-bridge"]).await;
@@ -121,6 +117,39 @@ async fn the_state_follows_what_is_done_by_hand() {
         docker(&["inspect", "-f", "{{.State.Running}}", &name]).await == "false"
     })
     .await;
+}
+
+#[tokio::test]
+#[ignore = "needs Docker; tests/real/run runs it"]
+async fn a_stopped_workspace_survives_a_prune_unless_its_files_went_too() {
+    let server = on_network("pruned");
+    let import = async || {
+        let container = docker(&["create", "rig-app", "sh"]).await;
+        docker(&["commit", &container, "pruned-image"]).await;
+        docker(&["rm", &container]).await;
+    };
+    import().await;
+    let preview = server.create(json!({ "image": "pruned-image" })).await;
+    let name = preview.container();
+    preview.get("/record/kept").await.ok();
+    docker(&["exec", &name, "cp", "/workspace/record.log", "/root/"]).await;
+
+    preview.sleep("stopped").await;
+    docker(&["network", "rm", "pruned"]).await;
+    assert_eq!(preview.get("/file?path=/root/record.log").await.ok(), "kept\n");
+    assert!(preview.get("/file?path=/proc/net/dev").await.ok().contains("eth0"));
+
+    preview.sleep("stopped").await;
+    docker(&["rm", &name]).await;
+    docker(&["rmi", "pruned-image"]).await;
+    import().await;
+    assert_eq!(preview.get("/file?path=record.log").await.ok(), "kept\n");
+
+    preview.sleep("stopped").await;
+    docker(&["rm", &name]).await;
+    docker(&["volume", "rm", &name]).await;
+    preview.get("/").await.assert_error(502, "could not start");
+    assert!(server.log().contains("volume were removed"));
 }
 
 #[tokio::test]

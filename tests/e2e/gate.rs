@@ -77,7 +77,7 @@ async fn the_app_never_sees_or_sets_the_gates_credentials() {
     let seen = client.call("GET", "/", &sent, "").await;
     assert_eq!(seen.json()["headers"]["cookie"], "a=1; b=2");
     assert_eq!(seen.json()["headers"]["authorization"], "Bearer app");
-    assert!(!seen.text().contains("wakegate"));
+    assert!(!seen.text().contains("-wakegate"));
 
     let set =
         client.get("/respond?set-cookie=__Host-wakegate%3Dx&set-cookie=a%3D1;Domain%3Dpreview.test;Path%3D/").await;

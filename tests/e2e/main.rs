@@ -3,12 +3,16 @@
 
 #![expect(clippy::unwrap_used, reason = "the helpers of tests may panic as tests do")]
 
+mod addressing;
 mod api;
 mod commands;
+mod compression;
 mod contract;
 mod docker;
 mod gate;
+mod limits;
 mod proxy;
+mod sharing;
 mod support;
 mod timers;
 mod waking;

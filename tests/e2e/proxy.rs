@@ -1,42 +1,29 @@
 use axum::body::Body;
 use serde_json::json;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use crate::support::{Client, Driver, Preview, Protocol, Server, free_port, promptly, text_body};
+use crate::support::{Client, Driver, Preview, Protocol, Server, free_port, h2, text_body};
 
 /// Sends bytes as they are, with HOST standing for the preview's, and reads until the gateway closes.
 async fn raw(preview: &Preview<'_>, request: &str) -> String {
-    let mut stream = Client::tls_stream(&preview.origin, &preview.server.state_file("ca.pem"), Protocol::H1).await;
-    stream.write_all(request.replace("HOST", &preview.origin["https://".len()..]).as_bytes()).await.unwrap();
-    let mut response = Vec::new();
-    let _ = promptly(stream.read_to_end(&mut response)).await;
-    String::from_utf8(response).unwrap()
+    let mut wire = preview.wire(Protocol::H1).await;
+    wire.send(request).await;
+    wire.rest().await
 }
 
 #[tokio::test]
 async fn the_app_gets_the_same_request_and_only_the_gateways_word_on_where_it_came_from() {
     let server = Server::start(Driver::Process);
     let preview = server.create(json!({})).await;
-    let (public, local) = (&preview.origin["https://".len()..], format!("localhost:{}", preview.port));
-    for protocol in Protocol::BOTH {
+    let public = preview.authority();
+    for (protocol, via) in [(Protocol::H1, "1.1 wakegate"), (Protocol::H2, "2 wakegate")] {
         let mut client = preview.connect(protocol).await;
         let forged =
             ["x-forwarded-for", "x_forwarded_for", "x-forwarded-host", "x-forwarded.port", "forwarded", "x-real-ip"];
         let sent = [&forged.map(|name| (name, "forged"))[..], &[("x-kept", "1"), ("x-kept", "2")]].concat();
         let seen = client.call("GET", "/a/%2F/../b//?x=%20", &sent, "").await.json();
         assert_eq!(seen["uri"], "/a/%2F/../b//?x=%20");
-        let headers = json!({ "host": local, "x-kept": "1\n2", "x-forwarded-for": "127.0.0.1", "x-forwarded-host": public, "x-forwarded-proto": "https" });
+        let headers = json!({ "host": public, "x-kept": "1\n2", "x-forwarded-for": "127.0.0.1", "x-forwarded-host": public, "x-forwarded-proto": "https", "via": via });
         assert_eq!(seen["headers"], headers);
-
-        for (origin, seen_as, forwarded_host) in [
-            (&*preview.origin, &*format!("http://{local}"), &*local),
-            ("https://evil.test", "https://evil.test", public),
-        ] {
-            let seen = client.call("POST", "/", &[("origin", origin)], "").await.json();
-            assert_eq!([&seen["headers"]["origin"], &seen["headers"]["x-forwarded-host"]], [seen_as, forwarded_host]);
-        }
-        let redirect = client.get(&format!("/respond?status=302&location=http://{local}/next")).await;
-        assert_eq!(redirect.header("location"), format!("{}/next", preview.origin));
     }
 }
 
@@ -102,9 +89,97 @@ async fn doubtful_requests_are_refused_and_hop_headers_stay_on_their_hop() {
 }
 
 #[tokio::test]
-async fn an_app_that_does_not_answer_in_time_gets_a_504() {
-    let server = Server::with_settings(Driver::Process, "gateway.response_timeout_secs = 1");
-    server.create(json!({})).await.get("/slow").await.assert_error(504, "no response in time");
+async fn a_body_is_asked_for_only_after_the_gate_and_never_becomes_a_request() {
+    let server = Server::start(Driver::Process);
+    let preview = server.create_gated().await;
+    preview.sleep("stopped").await;
+    let upload = "PUT / HTTP/1.1\r\nHost: HOST\r\nExpect: 100-continue\r\nContent-Length: 2\r\n";
+    let mut stranger = preview.wire(Protocol::H1).await;
+    stranger.send(&format!("{upload}\r\n")).await;
+    assert!(stranger.head().await.starts_with("HTTP/1.1 401"));
+
+    let mut guest = preview.wire(Protocol::H1).await;
+    guest.send(&format!("{upload}X-Wakegate-Password: correct horse\r\nConnection: close\r\n\r\n")).await;
+    assert!(guest.head().await.starts_with("HTTP/1.1 100"));
+    assert_eq!(preview.fact(), "on");
+    guest.send("hi").await;
+    assert!(guest.rest().await.contains(r#""length":2"#));
+
+    let hidden = format!("GET /robots.txt HTTP/1.1\r\nHost: {}\r\n\r\n", preview.authority());
+    let outer = format!("POST / HTTP/1.1\r\nHost: HOST\r\nContent-Length: {}\r\n\r\n{hidden}", hidden.len());
+    let responses = raw(&preview, &format!("{outer}GET / HTTP/1.1\r\nHost: HOST\r\nConnection: close\r\n\r\n")).await;
+    assert!(responses.starts_with("HTTP/1.1 401") && !responses.contains("Disallow"), "{responses}");
+}
+
+#[tokio::test]
+async fn nothing_that_http2_can_say_becomes_a_second_request() {
+    let server = Server::start(Driver::Process);
+    let preview = server.create(json!({})).await;
+    for (path, field) in [
+        ("/count HTTP/1.1\r\nx: ", ("a", "1")),
+        ("/count", ("a", "1\r\n\r\nGET /count HTTP/1.1")),
+        ("/count", ("a: 1\r\nb", "1")),
+        ("/count", ("transfer-encoding", "chunked")),
+        ("/count", ("content-length", "5")),
+        ("/count", ("host", "other.test")),
+        ("/count", (":path", "/count")),
+        ("count", ("a", "1")),
+    ] {
+        let mut wire = preview.wire(Protocol::H2).await;
+        assert!(wire.offer(&wire.get_frame(1, path, &[field])).await);
+        wire.frame_among(&[h2::HEADERS, h2::RST_STREAM, h2::GOAWAY]).await;
+        assert_eq!(preview.get("/peek").await.ok(), "0", "{path:?} with {field:?}");
+    }
+}
+
+#[tokio::test]
+async fn an_idle_connection_that_the_app_closes_costs_no_error_and_no_second_post() {
+    let server = Server::start(Driver::Process);
+    let (preview, app) = server.create_puppet().await;
+    let mut client = preview.connect(Protocol::H2).await;
+    for (method, status) in [("GET", 200), ("POST", 502)] {
+        let visitor = async {
+            client.get("/first").await.ok();
+            client.call(method, "/second", &[], "").await.status
+        };
+        let node = async {
+            let mut wire = app.accept().await;
+            wire.head().await;
+            wire.send("HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n").await;
+            tokio::select! {
+                _ = wire.head() => drop(wire),
+                // On a busy machine the connection may be too old for a POST by then.
+                mut fresh = app.accept() => drop(fresh.head().await),
+            }
+            if method == "GET" {
+                app.answer("200 OK", "").await;
+            }
+        };
+        assert_eq!(tokio::join!(visitor, node).0, status);
+    }
+}
+
+#[tokio::test]
+async fn a_broken_answer_is_explained_and_its_connection_dropped() {
+    let server = Server::start(Driver::Process);
+    let (preview, app) = server.create_puppet().await;
+    preview.set_access(json!({ "host_header": "public" })).await;
+    let upgrade = [("connection", "upgrade"), ("upgrade", "websocket")];
+    for (headers, reply, reason) in [
+        (&upgrade[..], "Unauthorized", "not valid HTTP"),
+        (&upgrade, "HTTP/1.1 101 Switching Protocols\r\nUpgrade: h2c\r\n\r\n", "not asked for"),
+        (&[], "HTTP/1.1 101 Switching Protocols\r\nUpgrade: websocket\r\n\r\n", "not asked for"),
+        (&[], "HTTP/1.1 200 OK\r\nContent-Length: 1\r\nContent-Length: 2\r\n\r\nab", "not valid HTTP"),
+    ] {
+        let mut client = preview.connect(Protocol::H1).await;
+        let broken = async {
+            let mut wire = app.accept().await;
+            wire.head().await;
+            wire.send(reply).await;
+            wire.rest().await
+        };
+        tokio::join!(client.call("GET", "/", headers, ""), broken).0.assert_error(502, reason);
+    }
 }
 
 #[tokio::test]

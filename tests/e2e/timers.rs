@@ -49,6 +49,8 @@ async fn create(sandboxes: &Sandboxes, class: Class) -> Arc<Sandbox> {
         ports: None,
         env: Env::default(),
         password: None,
+        access: None,
+        rules: Default::default(),
         blueprint,
     };
     sandboxes.create(spec).await.unwrap()
@@ -75,6 +77,15 @@ async fn the_idle_clock_starts_when_the_last_lease_ends() {
     assert!(released.elapsed() >= IDLE);
     drop(workspace.lease().await.ok().unwrap());
     reaches(&workspace, State::Sleeping(Depth::Frozen)).await;
+}
+
+#[tokio::test]
+async fn an_extension_holds_a_sandbox_awake_and_runs_out_by_itself() {
+    let (sandboxes, _folder) = open(Duration::from_secs(3600)).await;
+    let (workspace, began) = (create(&sandboxes, Class::Workspace).await, Instant::now());
+    workspace.extend(IDLE * 4).await.unwrap();
+    reaches(&workspace, State::Sleeping(Depth::Frozen)).await;
+    assert!(began.elapsed() >= IDLE * 4);
 }
 
 #[tokio::test]

@@ -1,28 +1,19 @@
-use serde_json::json;
+use serde_json::{Value, json};
 use tokio::task::JoinSet;
 
-use crate::support::{Driver, PAGE_LOAD, Preview, Protocol, Server, eventually, free_port, promptly};
-
-/// An app that listens only once `let_start` has been called.
-async fn slow_starter(server: &Server) -> Preview<'_> {
-    server.create(json!({ "command": "until [ -e go ]; do sleep 0.02; done; exec APP 127.0.0.1:PORT" })).await
-}
-
-fn let_start(preview: &Preview<'_>) {
-    std::fs::write(format!("{}/go", preview.created["sandbox"]["cwd"].as_str().unwrap()), "").unwrap();
-}
+use crate::support::{Driver, PAGE_LOAD, Protocol, Server, eventually, free_port, promptly};
 
 #[tokio::test]
 async fn only_a_page_load_gets_the_waiting_page_and_the_rest_are_held() {
     let server = Server::start(Driver::Process);
-    let preview = slow_starter(&server).await;
+    let preview = server.create_slow_starter().await;
     let mut client = preview.connect(Protocol::H2).await;
     let (mut script, mut form, mut poll) = (client.share(), client.share(), client.share());
     let page = async {
         let page = client.call("GET", "/", &PAGE_LOAD, "").await;
         assert_eq!((page.status, page.header("cache-control")), (503, "no-store"));
         assert!(page.text().contains("Waking up"));
-        let_start(&preview);
+        preview.let_start();
     };
     let (script, form, poll, ()) = tokio::join!(
         script.get("/hello"),
@@ -36,25 +27,25 @@ async fn only_a_page_load_gets_the_waiting_page_and_the_rest_are_held() {
 #[tokio::test]
 async fn held_requests_are_capped() {
     let server = Server::with_settings(Driver::Process, "lifecycle.max_held_per_sandbox = 5");
-    let preview = slow_starter(&server).await;
+    let preview = server.create_slow_starter().await;
     let client = preview.connect(Protocol::H2).await;
     let mut requests =
         JoinSet::from_iter((0..6).map(|_| client.share()).map(async |mut client| client.get("/hello").await.status));
     assert_eq!(requests.join_next().await.unwrap().unwrap(), 503);
-    let_start(&preview);
+    preview.let_start();
     assert_eq!(requests.join_all().await, [200; 5]);
 }
 
 #[tokio::test]
 async fn a_held_upload_does_not_stall_its_connection() {
     let server = Server::start(Driver::Process);
-    let (slow, quick) = (slow_starter(&server).await, server.create(json!({})).await);
+    let (slow, quick) = (server.create_slow_starter().await, server.create(json!({})).await);
     let mut held = slow.connect(Protocol::H2).await;
     let mut other = held.share();
     other.origin = quick.origin.clone();
     let meanwhile = async {
         assert_eq!(other.call("POST", "/", &[], vec![0; 3_000_000]).await.json()["length"], 3_000_000);
-        let_start(&slow);
+        slow.let_start();
     };
     assert_eq!(
         tokio::join!(held.call("POST", "/", &[], vec![0; 30_000_000]), meanwhile).0.json()["length"],
@@ -93,6 +84,64 @@ async fn hot_reload_wakes_nothing() {
 }
 
 #[tokio::test]
+async fn bots_and_monitors_wake_nothing_and_index_nothing() {
+    let server = Server::start(Driver::Process);
+    let preview = server.create(json!({ "no_wake_paths": ["/health"], "no_wake_agents": ["My Monitor"] })).await;
+    let mut client = preview.connect(Protocol::H2).await;
+    assert_eq!(client.get("/hello").await.header("x-robots-tag"), "noindex, nofollow");
+    let polls = [("/", "Mozilla/5.0 (compatible; Googlebot/2.1)"), ("/", "my monitor/1"), ("/health", "curl/8")];
+    for (state, status) in [("running", 200), ("sleeping", 503)] {
+        for (path, agent) in polls {
+            assert_eq!(client.call("GET", path, &[("user-agent", agent)], "").await.status, status, "{agent}");
+        }
+        assert!(client.get("/robots.txt").await.ok().contains("Disallow: /"));
+        assert_eq!(client.get("/__wakegate/status").await.json()["state"], state);
+        assert_eq!(preview.show().await["wakes"], 0);
+        preview.sleep("frozen").await;
+    }
+    client.call("POST", "/", &[("user-agent", "GitHub-Hookshot/1")], "").await.ok();
+}
+
+#[tokio::test]
+async fn only_a_person_moves_the_idle_deadline() {
+    let server = Server::start(Driver::Process);
+    let preview = server.create(json!({})).await;
+    let deadline = async || preview.show().await["timeout"].as_i64().unwrap();
+    let mut client = preview.connect(Protocol::H2).await;
+    let mut socket = client.websocket("/ws", &[]).await.unwrap();
+    let mut channel = client.websocket("/ws", &[("sec-websocket-protocol", "vite-hmr")]).await.unwrap();
+    let (first, began) = (deadline().await, std::time::Instant::now());
+    eventually("a change would show", async || {
+        channel.assert_echoes("ping").await;
+        client.call("GET", "/", &[("user-agent", "UptimeRobot/2.0")], "").await.ok();
+        began.elapsed().as_millis() > 1000
+    })
+    .await;
+    assert!(deadline().await - first < 500);
+    socket.assert_echoes("typed").await;
+    assert!(deadline().await - first > 500);
+
+    preview.sleep("frozen").await;
+    preview.api("POST", "/extend-timeout", json!({ "extra_secs": 1200 })).await.ok();
+    assert!(preview.state().await == "running" && deadline().await > 1_200_000);
+    preview.api("POST", "/extend-timeout", Value::Null).await.assert_error(400, "extra_secs");
+}
+
+#[tokio::test]
+async fn a_tab_left_open_on_a_parked_or_destroyed_sandbox_starts_nothing() {
+    let server = Server::start(Driver::Process);
+    let preview = server.create(json!({})).await;
+    let mut tab = preview.connect(Protocol::H2).await;
+    let mut socket = tab.websocket("/ws", &[]).await.unwrap();
+    for (action, status, fact) in [("park", 409, "frozen"), ("stop", 409, "off"), ("destroy", 404, "off")] {
+        preview.api("POST", &format!("/{action}"), Value::Null).await;
+        assert_eq!([tab.get("/").await.status, tab.get("/__wakegate/ready").await.status], [status; 2]);
+        assert_eq!((tab.websocket("/ws", &[]).await.err(), preview.fact()), (Some(status), fact));
+    }
+    assert_eq!(socket.receive().await, None);
+}
+
+#[tokio::test]
 async fn an_app_that_will_never_listen_is_explained() {
     let (server, elsewhere) = (Server::start(Driver::Process), free_port());
     for (command, message) in [(json!(null), "runs no command"), (json!("true"), "exited with code 0")] {
@@ -104,7 +153,7 @@ async fn an_app_that_will_never_listen_is_explained() {
     assert_eq!(preview.show().await["app"], app);
 
     let impatient = Server::with_settings(Driver::Process, "lifecycle.wake_timeout_secs = 1");
-    slow_starter(&impatient).await.get("/").await.assert_error(504, "in time");
+    impatient.create_slow_starter().await.get("/").await.assert_error(504, "in time");
 }
 
 #[tokio::test]

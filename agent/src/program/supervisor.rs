@@ -1,10 +1,10 @@
 //! Runs the sandbox's command, starts it again when it fails, and freezes and stops everything under the agent.
 
 use std::cell::{Cell, OnceCell};
-use std::io;
+use std::io::{self, PipeReader, PipeWriter};
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::CommandExt;
-use std::process::{Command, Stdio};
+use std::process::Command;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -39,6 +39,8 @@ pub(crate) struct Supervisor {
     stop_requested: Notify,
     requested_grace: Cell<Option<Duration>>,
     output: Rc<Output>,
+    /// The command's standard input. It is never written or closed, because many watchers exit at its end.
+    input: (PipeReader, PipeWriter),
 }
 
 #[derive(Default)]
@@ -66,6 +68,7 @@ impl Supervisor {
             stop_requested: Notify::new(),
             requested_grace: Cell::new(None),
             output: Output::new()?,
+            input: io::pipe()?,
         });
         let reaper = supervisor.clone();
         tokio::task::spawn_local(async move {
@@ -141,7 +144,7 @@ impl Supervisor {
         let Some((name, arguments)) = program.argv.split_first() else { return Ok(()) };
         let mut command = Command::new(name);
         command.args(arguments).current_dir(&program.directory).process_group(0);
-        command.stdin(Stdio::null()).stdout(self.output.sink()?).stderr(self.output.sink()?);
+        command.stdin(self.input.0.try_clone()?).stdout(self.output.sink()?).stderr(self.output.sink()?);
         if let Some(user) = &program.user {
             run_as(&mut command, User::look_up(user)?, program.claim.as_deref())?;
         }

@@ -33,8 +33,16 @@ const CAPABILITIES: [&str; 9] =
 #[derive(Serialize, Deserialize)]
 pub(super) struct Details {
     /// The image's id, since its tag may move.
-    image: String,
+    pub(super) image: String,
+    /// Where to get it again, if that very image is gone.
+    pub(super) reference: String,
     limits: Limits,
+}
+
+impl Details {
+    pub(super) fn of(provision: &Provision) -> std::io::Result<Self> {
+        Ok(Self::deserialize(&provision.details)?)
+    }
 }
 
 /// The name of both the container and its volume.
@@ -43,7 +51,12 @@ pub(super) fn name(id: SandboxId) -> String {
 }
 
 /// The agent replaces the image's entrypoint, so what the engine would have done with the image is noted for it to do.
-pub(super) fn provision(image: ImageInspect, blueprint: &Blueprint, limits: Limits) -> Result<Provision> {
+pub(super) fn provision(
+    image: ImageInspect,
+    reference: &str,
+    blueprint: &Blueprint,
+    limits: Limits,
+) -> Result<Provision> {
     let config = image.config.unwrap_or_default();
     let set = |value: Option<String>| value.filter(|value| !value.is_empty());
     let named = blueprint.image.is_some();
@@ -64,7 +77,8 @@ pub(super) fn provision(image: ImageInspect, blueprint: &Blueprint, limits: Limi
     exposed_ports.sort_unstable();
 
     let image = image.id.ok_or_else(|| BackendError::Failed("Docker gave no id for the image".to_owned()))?;
-    let details = serde_json::to_value(Details { image, limits }).map_err(std::io::Error::from)?;
+    let details = serde_json::to_value(Details { image, reference: reference.to_owned(), limits })
+        .map_err(std::io::Error::from)?;
     Ok(Provision { work_dir: WORK_DIR.to_owned(), program, exposed_ports, details })
 }
 

@@ -114,6 +114,31 @@ impl Docker {
         Ok(())
     }
 
+    async fn create_container(&self, id: SandboxId, details: &Details) -> Result<()> {
+        let docker = self.engine.client().await?;
+        self.folders.make_channel(id)?;
+        let network = self.network.ensure(docker).await?;
+        container::create(docker, id, details, &self.folders, &network, &self.options.installation).await
+    }
+
+    /// To `docker system prune`, a stopped sandbox's container, network and image all look unused.
+    async fn restore(&self, id: SandboxId, mut details: Details) -> Result<()> {
+        let (docker, name) = (self.engine.client().await?, container::name(id));
+        if found(docker.inspect_container(&name, None).await).map_err(failed("inspect the container"))?.is_some() {
+            return self.network.reattach(docker, &name).await;
+        }
+        if found(docker.inspect_volume(&name).await).map_err(failed("inspect the volume"))?.is_none() {
+            return Err(BackendError::Failed(
+                "its container and its /workspace volume were removed from Docker; destroy it".to_owned(),
+            ));
+        }
+        tracing::warn!(sandbox = ?id, "its container was removed; making a new one around its /workspace");
+        if image::local(docker, &details.image).await?.is_none() {
+            details.image = image::ensure(docker, &details.reference, &|_, _| ()).await?.id.unwrap_or_default();
+        }
+        self.create_container(id, &details).await
+    }
+
     /// The engine does not know of a direct freeze, and on cgroup v1 a frozen process cannot even be killed.
     async fn thaw_if_frozen(&self, id: SandboxId) -> Result<()> {
         match self.find(id).await? {
@@ -130,16 +155,18 @@ impl Backend for Docker {
         let reference = blueprint.image.as_deref().unwrap_or(&self.options.image);
         let image = image::ensure(self.engine.client().await?, reference, progress).await?;
         let limits = Limits { pids: blueprint.limits.pids.or(self.options.pids_limit), ..blueprint.limits };
-        container::provision(image, blueprint, limits)
+        container::provision(image, reference, blueprint, limits)
+    }
+
+    async fn create(&self, id: SandboxId, provision: &Provision) -> Result<()> {
+        self.create_container(id, &Details::of(provision)?).await
     }
 
     async fn boot(&self, id: SandboxId, provision: &Provision) -> Result<Arc<dyn Instance>> {
         let (docker, name) = (self.engine.client().await?, container::name(id));
         self.folders.make_channel(id)?;
         if found(docker.start_container(&name, None).await).map_err(failed("start the container"))?.is_none() {
-            let details: Details = serde_json::from_value(provision.details.clone()).map_err(std::io::Error::from)?;
-            let network = self.network.ensure(docker).await?;
-            container::create(docker, id, &details, &self.folders, &network, &self.options.installation).await?;
+            self.restore(id, Details::of(provision)?).await?;
             docker.start_container(&name, None).await.map_err(failed("start the container"))?;
         }
         match self.find(id).await? {

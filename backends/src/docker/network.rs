@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use bollard::models::NetworkCreateRequest;
+use bollard::models::{NetworkConnectRequest, NetworkCreateRequest, NetworkDisconnectRequest};
 use bollard::query_parameters::ListNetworksOptions;
 use wakegate_lifecycle::backend::{BackendError, Result};
 
@@ -38,6 +38,18 @@ impl Network {
             // Another server on this engine may have been quicker.
             Err(error) => self.existing(docker).await?.ok_or_else(|| failed("create the network")(error)),
         }
+    }
+
+    /// For a stopped container whose network was removed.
+    pub(super) async fn reattach(&self, docker: &bollard::Docker, container: &str) -> Result<()> {
+        let id = self.ensure(docker).await?;
+        let inspected = docker.inspect_container(container, None).await.map_err(failed("inspect the container"))?;
+        for old in inspected.network_settings.and_then(|settings| settings.networks).unwrap_or_default().into_keys() {
+            let leave = NetworkDisconnectRequest { container: container.to_owned(), force: Some(true) };
+            docker.disconnect_network(&old, leave).await.map_err(failed("detach the container"))?;
+        }
+        let join = NetworkConnectRequest { container: container.to_owned(), ..Default::default() };
+        docker.connect_network(&id, join).await.map_err(failed("attach the container"))
     }
 
     pub(super) async fn remove(&self, docker: &bollard::Docker) -> Result<()> {

@@ -115,13 +115,18 @@ impl Backend for Process {
         Ok(Provision { work_dir, program, ..Provision::default() })
     }
 
+    async fn create(&self, _: SandboxId, provision: &Provision) -> Result<()> {
+        Ok(std::fs::create_dir_all(&provision.work_dir)?)
+    }
+
+    /// If the work directory is gone, the agent says so when it is told to start the command.
     async fn boot(&self, id: SandboxId, provision: &Provision) -> Result<Arc<dyn Instance>> {
         self.stop(id, Duration::ZERO).await?;
         self.folders.make_channel(id)?;
-        std::fs::create_dir_all(&provision.work_dir)?;
 
         let mut command = Command::new(self.folders.agent_program());
-        command.arg(self.folders.channel(id)).current_dir(&provision.work_dir);
+        // Every user of the host can read arguments, and the path holds the id.
+        command.arg(".").current_dir(self.folders.channel(id));
         // The server's own settings are no business of the app's.
         command
             .env_clear()

@@ -3,26 +3,43 @@
 use std::cell::Cell;
 use std::pin::Pin;
 use std::rc::Rc;
-use std::sync::Arc;
 use std::task::{Context, Poll};
+use std::time::Duration;
 
 use bytes::Bytes;
 use hyper::body::{Body, Frame, Incoming, SizeHint};
-use wakegate_lifecycle::{Admission, Lease, Sandbox};
+use tokio::time::{Sleep, sleep};
+use wakegate_lifecycle::Lease;
 
 use super::pool::{Pool, Upstream};
+use crate::gate::Pass;
 use crate::reply::BodyError;
-use crate::request::Visit;
 
 /// A visitor's request body.
 pub(super) enum Upload {
     Empty,
-    Streaming(Incoming, Progress),
+    Streaming(Box<Streaming>),
 }
 
-/// Whether an upload has moved. An app is not late with its response while it is still being sent the request.
-#[derive(Clone, Default)]
-pub(super) struct Progress(Rc<Cell<bool>>);
+pub(super) struct Streaming {
+    body: Incoming,
+    progress: Progress,
+    stall_limit: Duration,
+    /// Runs only while the app could take more and the visitor sends nothing.
+    stall: Option<Pin<Box<Sleep>>>,
+}
+
+/// How an upload is getting on, for the request that waits for its response.
+#[derive(Clone)]
+pub(super) struct Progress(Rc<Cell<Step>>);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Step {
+    Still,
+    Moved,
+    WaitingForVisitor,
+    Stalled,
+}
 
 /// An app's response body. It keeps the sandbox awake to its last byte, and breaks off if the visitor's access ends.
 pub(crate) struct AppBody {
@@ -30,16 +47,23 @@ pub(crate) struct AppBody {
     /// Goes back to the pool only if the body is read to its end.
     upstream: Option<Upstream>,
     pool: Rc<Pool>,
-    sandbox: Arc<Sandbox>,
-    admission: Admission,
+    pass: Pass,
     /// Made only once the body has to wait, which most never do.
-    revoked: Option<Pin<Box<dyn Future<Output = ()>>>>,
+    pass_ended: Option<Pin<Box<dyn Future<Output = ()>>>>,
     _lease: Option<Lease>,
 }
 
 impl Upload {
-    pub(super) fn new(body: Incoming) -> Self {
-        if body.is_end_stream() { Self::Empty } else { Self::Streaming(body, Progress::default()) }
+    pub(super) fn new(body: Incoming, stall_limit: Duration) -> Self {
+        if body.is_end_stream() {
+            return Self::Empty;
+        }
+        Self::Streaming(Box::new(Streaming {
+            body,
+            progress: Progress(Rc::new(Cell::new(Step::Still))),
+            stall_limit,
+            stall: None,
+        }))
     }
 
     pub(super) fn is_empty(&self) -> bool {
@@ -49,49 +73,65 @@ impl Upload {
     pub(super) fn progress(&self) -> Option<Progress> {
         match self {
             Self::Empty => None,
-            Self::Streaming(_, progress) => Some(progress.clone()),
+            Self::Streaming(upload) => Some(upload.progress.clone()),
         }
     }
 }
 
 impl Progress {
-    /// Whether it has moved since the last call.
-    pub(super) fn take(&self) -> bool {
-        self.0.take()
+    /// Whether it has moved since the last call, or waits for the visitor. The app is not late while that is so.
+    pub(super) fn is_under_way(&self) -> bool {
+        let step = self.0.get();
+        if step == Step::Moved {
+            self.0.set(Step::Still);
+        }
+        matches!(step, Step::Moved | Step::WaitingForVisitor)
+    }
+
+    pub(super) fn has_stalled(&self) -> bool {
+        self.0.get() == Step::Stalled
     }
 }
 
 impl Body for Upload {
     type Data = Bytes;
-    type Error = hyper::Error;
+    type Error = BodyError;
 
-    fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
-        let Self::Streaming(body, progress) = self.get_mut() else { return Poll::Ready(None) };
-        let frame = std::task::ready!(Pin::new(body).poll_frame(cx));
-        progress.0.set(true);
-        Poll::Ready(frame)
+    fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, BodyError>>> {
+        let Self::Streaming(upload) = self.get_mut() else { return Poll::Ready(None) };
+        let Streaming { body, progress, stall_limit, stall } = &mut **upload;
+        let (step, outcome) = match Pin::new(body).poll_frame(cx) {
+            Poll::Ready(frame) => {
+                *stall = None;
+                (Step::Moved, Poll::Ready(frame.map(|frame| Ok(frame?))))
+            }
+            Poll::Pending => match stall.get_or_insert_with(|| Box::pin(sleep(*stall_limit))).as_mut().poll(cx) {
+                Poll::Pending => (Step::WaitingForVisitor, Poll::Pending),
+                Poll::Ready(()) => (Step::Stalled, Poll::Ready(Some(Err("the upload has stalled".into())))),
+            },
+        };
+        progress.0.set(step);
+        outcome
     }
 
     fn is_end_stream(&self) -> bool {
         match self {
             Self::Empty => true,
-            Self::Streaming(body, _) => body.is_end_stream(),
+            Self::Streaming(upload) => upload.body.is_end_stream(),
         }
     }
 
     fn size_hint(&self) -> SizeHint {
         match self {
             Self::Empty => SizeHint::with_exact(0),
-            Self::Streaming(body, _) => body.size_hint(),
+            Self::Streaming(upload) => upload.body.size_hint(),
         }
     }
 }
 
 impl AppBody {
-    pub(super) fn new(body: Incoming, upstream: Upstream, lease: Option<Lease>, visit: Visit<'_>) -> Self {
-        let pool = visit.visitor.worker.pool.clone();
-        let Visit { sandbox, admission, .. } = visit;
-        let mut this = Self { body, upstream: Some(upstream), pool, sandbox, admission, revoked: None, _lease: lease };
+    pub(super) fn new(body: Incoming, upstream: Upstream, lease: Option<Lease>, pass: Pass, pool: Rc<Pool>) -> Self {
+        let mut this = Self { body, upstream: Some(upstream), pool, pass, pass_ended: None, _lease: lease };
         if this.body.is_end_stream() {
             this.release_upstream();
         }
@@ -112,7 +152,7 @@ impl Body for AppBody {
     fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, BodyError>>> {
         let this = self.get_mut();
         let access_ended = || Poll::Ready(Some(Err("the visitor's access has ended".into())));
-        if !this.sandbox.still_admits(this.admission) {
+        if this.pass.check().is_err() {
             return access_ended();
         }
         match Pin::new(&mut this.body).poll_frame(cx) {
@@ -124,9 +164,8 @@ impl Body for AppBody {
                 Poll::Ready(frame.map(|frame| Ok(frame?)))
             }
             Poll::Pending => {
-                let revoked =
-                    this.revoked.get_or_insert_with(|| Box::pin(this.sandbox.clone().revoked(this.admission)));
-                if revoked.as_mut().poll(cx).is_ready() { access_ended() } else { Poll::Pending }
+                let ended = this.pass_ended.get_or_insert_with(|| Box::pin(this.pass.clone().ended()));
+                if ended.as_mut().poll(cx).is_ready() { access_ended() } else { Poll::Pending }
             }
         }
     }

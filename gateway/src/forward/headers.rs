@@ -1,27 +1,46 @@
-//! What the app is told about a request, and what the visitor is told about its response.
-//!
-//! The app is addressed as `localhost:PORT`. Dev servers refuse any host that is not on their list, and that one always
-//! is; the gateway has checked the real host itself. `X-Forwarded-Host` has the public name, for apps that build links.
+//! A proxy's duties towards the heads of a request and its response (RFC 9110, 7.6).
 
 use hyper::body::{Body, Incoming};
 use hyper::header::{
-    CONNECTION, CONTENT_LENGTH, HOST, HeaderMap, HeaderName, HeaderValue, LOCATION, ORIGIN, SEC_WEBSOCKET_KEY,
-    TRANSFER_ENCODING, UPGRADE,
+    CONNECTION, CONTENT_LENGTH, HeaderMap, HeaderName, HeaderValue, MAX_FORWARDS, SEC_WEBSOCKET_KEY, TE,
+    TRANSFER_ENCODING, UPGRADE, VIA,
 };
-use hyper::{Method, Request, Response, Version};
+use hyper::{Method, Request, Response, StatusCode, Version};
 
+use super::addressing;
 use super::body::Upload;
-use crate::gate::cookie;
+use super::pool::Protocol;
+use crate::gate::{cookie, embed};
+use crate::pages;
 use crate::refusal::Refusal;
+use crate::reply::Reply;
 use crate::request::Visit;
-use crate::target::{Handshake, tokens};
+use crate::target::{Handshake, has_token, tokens};
 
 const X_FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
-const X_FORWARDED_HOST: HeaderName = HeaderName::from_static("x-forwarded-host");
-const X_FORWARDED_PROTO: HeaderName = HeaderName::from_static("x-forwarded-proto");
 
-pub(super) fn prepare_request(visit: &Visit<'_>, request: &mut Request<Upload>) {
-    *request.version_mut() = Version::HTTP_11;
+/// Counts `Max-Forwards` down, and gives the gateway's own answer if the request may go no further.
+pub(super) fn count_hop<B>(request: &mut Request<B>) -> Option<Response<Reply>> {
+    let status = match *request.method() {
+        Method::OPTIONS => StatusCode::NO_CONTENT,
+        // Its answer would show the gate's cookie to a script.
+        Method::TRACE => StatusCode::NOT_IMPLEMENTED,
+        _ => return None,
+    };
+    let hops = request.headers_mut().get_mut(MAX_FORWARDS)?;
+    let Some(left) = hops.to_str().ok()?.parse::<u64>().ok()?.checked_sub(1) else {
+        return Some(pages::bare(status, []));
+    };
+    *hops = left.into();
+    None
+}
+
+pub(super) fn prepare_request(visit: &Visit<'_>, request: &mut Request<Upload>, protocol: Protocol) {
+    let via = match std::mem::replace(request.version_mut(), Version::HTTP_11) {
+        Version::HTTP_2 => "2 wakegate",
+        Version::HTTP_10 => "1.0 wakegate",
+        _ => "1.1 wakegate",
+    };
     *request.uri_mut() = visit.target.path_and_query.clone().into();
     let unknown_length = request.body().size_hint().exact().is_none();
     if visit.target.websocket.is_some() {
@@ -32,7 +51,9 @@ pub(super) fn prepare_request(visit: &Visit<'_>, request: &mut Request<Upload>) 
     let headers = request.headers_mut();
     remove(headers, |name| name == "expect" || is_spoofable(name));
     cookie::hide_from_app(headers);
-    if unknown_length {
+    if protocol == Protocol::H2c {
+        headers.insert(TE, HeaderValue::from_static("trailers"));
+    } else if unknown_length {
         headers.insert(TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
     }
     if let Some(handshake) = visit.target.websocket {
@@ -42,31 +63,21 @@ pub(super) fn prepare_request(visit: &Visit<'_>, request: &mut Request<Upload>) 
             headers.insert(SEC_WEBSOCKET_KEY, ascii(super::tunnel::new_key()));
         }
     }
-    address_as_localhost(visit, headers);
     headers.insert(X_FORWARDED_FOR, visit.visitor.address_header.clone());
-    headers.insert(X_FORWARDED_PROTO, HeaderValue::from_static(visit.visitor.scheme().as_str()));
+    headers.append(VIA, HeaderValue::from_static(via));
 }
 
-/// Frameworks compare `Origin` with `Host` or with `X-Forwarded-Host`, so a request from the preview's own pages has
-/// all three say localhost. A foreign `Origin` stays as it is, and fails that comparison as it should.
-fn address_as_localhost(visit: &Visit<'_>, headers: &mut HeaderMap) {
-    let (target, domain) = (visit.target, &visit.visitor.worker.gateway.sandboxes.site().domain);
-    let local = ascii(format!("localhost:{}", target.host.port));
-    let is_own = |origin: &HeaderValue| {
-        target.preview_at(origin.as_bytes(), visit.visitor.scheme(), domain) == Some(target.host)
-    };
-    if headers.get(ORIGIN).is_some_and(is_own) {
-        headers.insert(ORIGIN, ascii(format!("http://localhost:{}", target.host.port)));
-        headers.insert(X_FORWARDED_HOST, local.clone());
-    } else {
-        headers.insert(X_FORWARDED_HOST, target.authority.clone());
-    }
-    headers.insert(HOST, local);
-}
-
-pub(super) fn prepare_response(visit: &Visit<'_>, response: &mut Response<Incoming>) -> Result<(), Refusal> {
+pub(super) fn prepare_response(
+    visit: &Visit<'_>,
+    response: &mut Response<Incoming>,
+    embedded: bool,
+) -> Result<(), Refusal> {
+    let switched = response.status() == StatusCode::SWITCHING_PROTOCOLS;
     *response.version_mut() = Version::HTTP_11;
     let headers = response.headers_mut();
+    if switched && !(visit.target.websocket.is_some() && has_token(headers, &UPGRADE, "websocket")) {
+        return Err(Refusal::BadResponse("It switched to a protocol that it was not asked for."));
+    }
     if headers.contains_key(TRANSFER_ENCODING) {
         if !tokens(headers, &TRANSFER_ENCODING).all(|coding| coding.eq_ignore_ascii_case(b"chunked")) {
             return Err(Refusal::BadResponse("Its response has a transfer coding other than chunked."));
@@ -75,14 +86,9 @@ pub(super) fn prepare_response(visit: &Visit<'_>, response: &mut Response<Incomi
         headers.remove(CONTENT_LENGTH);
     }
     remove(headers, |_| false);
-    cookie::confine_to_host(headers);
-    if let Some(location) = headers.get_mut(LOCATION)
-        && let Some(rest) = after_local_origin(location.as_bytes(), visit.target.host.port.get())
-    {
-        let public =
-            [visit.visitor.scheme().as_str().as_bytes(), b"://", visit.target.authority.as_bytes(), rest].concat();
-        *location = HeaderValue::from_bytes(&public).map_err(|_| Refusal::BadResponse("Its redirect is not valid."))?;
-    }
+    cookie::confine_to_host(headers, embedded);
+    embed::let_embedders_in(visit, headers);
+    addressing::publish_redirect(visit, headers);
     Ok(())
 }
 
@@ -126,37 +132,6 @@ fn is_spoofable(name: &str) -> bool {
     matches!(name, "forwarded" | "proxy") || ["x-forwarded-", "x-real-ip", "x-wakegate-"].into_iter().any(starts_with)
 }
 
-/// The rest of a URL that points at the app's own internal address.
-fn after_local_origin(url: &[u8], port: u16) -> Option<&[u8]> {
-    let rest = [&b"http://"[..], b"https://", b"//"].into_iter().find_map(|scheme| url.strip_prefix(scheme))?;
-    let (authority, rest) = rest.split_at(rest.iter().position(|byte| b"/?#".contains(byte)).unwrap_or(rest.len()));
-    let host = match authority.strip_suffix(format!(":{port}").as_bytes()) {
-        None if port == 80 => authority,
-        host => host?,
-    };
-    matches!(host, b"localhost" | b"127.0.0.1" | b"0.0.0.0" | b"[::1]" | b"[::]").then_some(rest)
-}
-
 pub(super) fn ascii(text: String) -> HeaderValue {
     HeaderValue::try_from(text).expect("the gateway's own values are printable ASCII")
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn only_a_redirect_to_the_apps_own_address_is_rewritten() {
-        for (url, port, rest) in [
-            ("http://localhost:3000/a?b", 3000, Some("/a?b")),
-            ("https://[::1]:3000", 3000, Some("")),
-            ("http://localhost/a", 80, Some("/a")),
-            ("http://localhost:30001/", 3000, None),
-            ("http://localhost:3000@evil.test/", 3000, None),
-            ("http://localhost/", 3000, None),
-            ("/localhost:3000", 3000, None),
-        ] {
-            assert_eq!(after_local_origin(url.as_bytes(), port), rest.map(str::as_bytes), "{url}");
-        }
-    }
 }

@@ -11,6 +11,7 @@ use wakegate_lifecycle::Scheme;
 const SECURE_NAME: &str = "__Host-wakegate";
 /// Not every client keeps a `Secure` cookie from plain HTTP, even on localhost.
 const PLAIN_NAME: &str = "wakegate-session";
+const IN_FRAMES: &str = "SameSite=None; Secure; Partitioned";
 /// A stale cookie may stand beside a good one, but a thousand forged ones must not cost a thousand checks.
 const MAX_SESSIONS: usize = 4;
 
@@ -18,9 +19,16 @@ fn name_for(scheme: Scheme) -> &'static str {
     if scheme == Scheme::Https { SECURE_NAME } else { PLAIN_NAME }
 }
 
-pub(super) fn set_session(scheme: Scheme, value: &str, lifetime: Duration) -> String {
-    let secure = if scheme == Scheme::Https { "; Secure" } else { "" };
-    format!("{}={value}; Path=/; Max-Age={}; HttpOnly; SameSite=Lax{secure}", name_for(scheme), lifetime.as_secs())
+/// Inside another site's frame, only a partitioned cookie gets past a block on third-party cookies.
+pub(super) fn set_session(scheme: Scheme, value: &str, lifetime: Duration, framed: bool) -> HeaderValue {
+    let reach = match scheme {
+        _ if framed => IN_FRAMES,
+        Scheme::Https => "SameSite=Lax; Secure",
+        Scheme::Http => "SameSite=Lax",
+    };
+    let seconds = lifetime.as_millis().div_ceil(1000);
+    HeaderValue::try_from(format!("{}={value}; Path=/; Max-Age={seconds}; HttpOnly; {reach}", name_for(scheme)))
+        .expect("a session is base64")
 }
 
 pub(super) fn sessions(headers: &HeaderMap, scheme: Scheme) -> impl Iterator<Item = &[u8]> {
@@ -45,11 +53,13 @@ pub(crate) fn hide_from_app(headers: &mut HeaderMap) {
     }
 }
 
-/// Drops the app's attempts at the gate's cookie, and confines the rest to this host. No other `Domain` could work:
-/// the app believes that it is `localhost`, and the parent domain belongs to every preview.
-pub(crate) fn confine_to_host(headers: &mut HeaderMap) {
+/// Drops the app's attempts at the gate's cookie, and confines the rest to this host: the parent domain belongs to every
+/// preview. With `embedded`, they are also made to work inside another site's frame.
+pub(crate) fn confine_to_host(headers: &mut HeaderMap, embedded: bool) {
     let Entry::Occupied(fields) = headers.entry(SET_COOKIE) else { return };
-    let is_domain = |attribute: &[u8]| name_of(attribute).eq_ignore_ascii_case(b"domain");
+    let replaced: &[&str] = if embedded { &["domain", "samesite", "secure", "partitioned"] } else { &["domain"] };
+    let is_kept =
+        |attribute: &&[u8]| !replaced.iter().any(|name| name_of(attribute).eq_ignore_ascii_case(name.as_bytes()));
     let cookies: Vec<HeaderValue> = fields.remove_entry_mult().1.collect();
     for cookie in cookies {
         // Not `pieces`: an empty first piece is still the cookie, and no attribute may take its place.
@@ -59,8 +69,11 @@ pub(crate) fn confine_to_host(headers: &mut HeaderMap) {
         if is_ours(pair) || is_ours(pair.trim_ascii().strip_prefix(b"=").unwrap_or_default()) {
             continue;
         }
-        let kept: Vec<&[u8]> = [pair].into_iter().chain(parts.filter(|attribute| !is_domain(attribute))).collect();
-        headers.extend(HeaderValue::from_bytes(&kept.join(&b';')).map(|value| (SET_COOKIE, value)));
+        let kept: Vec<&[u8]> =
+            [pair].into_iter().chain(parts.filter(is_kept)).chain(embedded.then_some(IN_FRAMES.as_bytes())).collect();
+        if let Ok(cookie) = HeaderValue::from_bytes(&kept.join(&b';')) {
+            headers.append(SET_COOKIE, cookie);
+        }
     }
 }
 
@@ -99,7 +112,7 @@ mod tests {
             "b=\"3\"; Secure",
         ];
         let mut headers = map(&SET_COOKIE, &set);
-        confine_to_host(&mut headers);
+        confine_to_host(&mut headers, false);
         assert_eq!(Vec::from_iter(headers.get_all(SET_COOKIE)), ["a=1; Path=/", "domain=2", "b=\"3\"; Secure"]);
     }
 

@@ -6,32 +6,30 @@
 use hyper::Method;
 use hyper::header::{HeaderMap, HeaderName, ORIGIN, REFERER};
 
+use super::Framing;
 use crate::request::Visit;
 
 pub(crate) const SEC_FETCH_DEST: HeaderName = HeaderName::from_static("sec-fetch-dest");
 const SEC_FETCH_MODE: HeaderName = HeaderName::from_static("sec-fetch-mode");
-const SEC_FETCH_SITE: HeaderName = HeaderName::from_static("sec-fetch-site");
+pub(crate) const SEC_FETCH_SITE: HeaderName = HeaderName::from_static("sec-fetch-site");
 
 pub(super) fn is_trusted(visit: &Visit<'_>, method: &Method, headers: &HeaderMap) -> bool {
-    let domain = &visit.visitor.worker.gateway.sandboxes.site().domain;
-    let is_own = |url: &[u8]| {
-        let preview = visit.target.preview_at(url, visit.visitor.scheme(), domain);
-        preview.is_some_and(|preview| preview.sandbox == visit.target.host.sandbox)
-    };
-    decide(method, headers, is_own)
+    decide(method, headers, visit.framing, |url| visit.own_host_at(url).is_some())
 }
 
 /// The first rule that applies decides.
-fn decide(method: &Method, headers: &HeaderMap, is_own: impl Fn(&[u8]) -> bool) -> bool {
+fn decide(method: &Method, headers: &HeaderMap, framing: Framing, is_own: impl Fn(&[u8]) -> bool) -> bool {
     let header = |name| headers.get(name).map(|value| value.as_bytes());
     let own_referer = || header(REFERER).is_some_and(&is_own);
     let site = header(SEC_FETCH_SITE);
     if matches!(site, Some(b"same-origin" | b"none")) {
         return true;
     }
-    // Anyone may link to a preview, but only the sandbox itself may frame it.
+    // Anyone may link to a preview, but only the sandbox itself and its listed embedders may frame it.
     if method == Method::GET && header(SEC_FETCH_MODE) == Some(b"navigate") {
-        return matches!(header(SEC_FETCH_DEST), None | Some(b"document")) || own_referer();
+        return matches!(header(SEC_FETCH_DEST), None | Some(b"document"))
+            || framing == Framing::Allowed
+            || own_referer();
     }
     match (header(ORIGIN), site) {
         (Some(origin), _) => is_own(origin),
@@ -74,7 +72,11 @@ mod tests {
                 .into_iter()
                 .filter(|(_, value)| !value.is_empty())
                 .map(|(name, value)| (name, value.parse().unwrap()));
-            assert_eq!(decide(&method.parse().unwrap(), &headers.collect(), |url| url == b"own"), trusted, "{case}");
+            assert_eq!(
+                decide(&method.parse().unwrap(), &headers.collect(), Framing::None, |url| url == b"own"),
+                trusted,
+                "{case}"
+            );
         }
     }
 }

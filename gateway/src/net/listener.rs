@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use socket2::{Domain, Socket, TcpKeepalive, Type};
 
-use super::{Worker, connection};
-use crate::limits::DEAD_PEER_TIMEOUT;
+use super::{Visitor, Worker, connection};
+use crate::Limits;
 
 /// The kernel lowers this to `net.core.somaxconn`.
 const BACKLOG: i32 = 65_535;
@@ -28,16 +28,16 @@ pub enum Role {
 }
 
 impl Listener {
-    pub fn bind(address: SocketAddr, role: Role) -> io::Result<Self> {
+    pub fn bind(address: SocketAddr, role: Role, limits: &Limits) -> io::Result<Self> {
         let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
         socket.set_reuse_address(true)?;
         socket.set_nonblocking(true)?;
         // Accepted sockets inherit these, which saves each of them the system calls.
         socket.set_tcp_nodelay(true)?;
-        socket.set_tcp_keepalive(
-            &TcpKeepalive::new().with_time(DEAD_PEER_TIMEOUT / 2).with_interval(DEAD_PEER_TIMEOUT / 6),
-        )?;
-        socket.set_tcp_user_timeout(Some(DEAD_PEER_TIMEOUT))?;
+        // The kernel then drops a visitor who has vanished or takes no data, which ends their leases.
+        let probe_every = (limits.stall / 3).max(Duration::from_secs(1));
+        socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(probe_every).with_interval(probe_every))?;
+        socket.set_tcp_user_timeout(Some(limits.stall))?;
         socket.bind(&address.into())?;
         socket.listen(BACKLOG)?;
         Ok(Self { socket: socket.into(), role })
@@ -57,7 +57,10 @@ impl Listener {
             loop {
                 match socket.accept().await {
                     Ok((stream, peer)) => {
-                        tokio::task::spawn_local(connection::serve(worker.clone(), stream, peer.ip(), self.role));
+                        if let Some(slot) = worker.capacity.take(peer.ip()) {
+                            let visitor = Visitor::new(worker.clone(), peer.ip(), self.role, slot);
+                            tokio::task::spawn_local(connection::serve(stream, visitor));
+                        }
                         // Leaves the rest of a burst to the workers that have less to do.
                         tokio::task::yield_now().await;
                     }

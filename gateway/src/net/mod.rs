@@ -1,7 +1,10 @@
 //! From a listening socket to a parsed request: workers, TLS, and the two versions of HTTP.
 
 mod batch;
+mod capacity;
 mod connection;
+mod http1;
+mod http2;
 mod listener;
 mod visitor;
 
@@ -14,26 +17,31 @@ use rustls::crypto::aws_lc_rs;
 use tokio::runtime::{Builder, LocalOptions};
 use tokio_rustls::TlsAcceptor;
 
+use self::capacity::Capacity;
 pub use self::listener::{Listener, Role};
-pub(crate) use self::visitor::{Busy, Visitor};
+pub(crate) use self::visitor::{Busy, Visitor, WaitingOn};
 use crate::Gateway;
-use crate::forward::Pool;
+use crate::forward::{Compressors, Pool};
 
 /// What one thread's requests share.
 pub(crate) struct Worker {
     pub(crate) gateway: Arc<Gateway>,
     pub(crate) pool: Rc<Pool>,
+    pub(crate) compressors: Compressors,
+    capacity: Arc<Capacity>,
     tls: TlsAcceptor,
 }
 
 pub(crate) fn start_workers(gateway: Arc<Gateway>, listeners: &[Listener], count: usize) -> io::Result<()> {
     let tls = TlsAcceptor::from(Arc::new(tls_config(&gateway).map_err(io::Error::other)?));
+    let capacity = Capacity::new(gateway.limits.connections, gateway.limits.connections_per_address);
     let (report, reports) = std::sync::mpsc::channel();
     for index in 0..count {
         let listeners = listeners.iter().map(Listener::try_clone).collect::<io::Result<Vec<_>>>()?;
-        let (gateway, tls, report) = (gateway.clone(), tls.clone(), report.clone());
+        let (gateway, capacity, tls, report) = (gateway.clone(), capacity.clone(), tls.clone(), report.clone());
         std::thread::Builder::new().name(format!("worker-{index}")).spawn(move || {
-            let worker = Rc::new(Worker { gateway, pool: Rc::default(), tls });
+            let worker =
+                Rc::new(Worker { gateway, pool: Rc::default(), compressors: Compressors::default(), capacity, tls });
             let started =
                 Builder::new_current_thread().enable_all().build_local(LocalOptions::default()).and_then(|runtime| {
                     runtime.block_on(async {

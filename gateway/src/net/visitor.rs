@@ -1,3 +1,5 @@
+//! One connection from outside, and what its requests tell it about their progress.
+
 use std::cell::Cell;
 use std::net::IpAddr;
 use std::rc::Rc;
@@ -6,10 +8,11 @@ use hyper::header::HeaderValue;
 use tokio::time::Instant;
 use wakegate_lifecycle::Scheme;
 
+use super::capacity::Slot;
 use super::{Role, Worker};
-use crate::limits::{FIRST_REQUEST_TIMEOUT, KEEP_ALIVE_TIMEOUT};
+use crate::Gateway;
+use crate::limits::CANCEL_WINDOW;
 
-/// One connection from outside.
 pub(crate) struct Visitor {
     pub(crate) worker: Rc<Worker>,
     pub(crate) role: Role,
@@ -17,23 +20,48 @@ pub(crate) struct Visitor {
     /// The address as `X-Forwarded-For` has it.
     pub(crate) address_header: HeaderValue,
     in_flight: Cell<usize>,
+    /// How many requests have begun.
+    begun: Cell<u64>,
     idle_deadline: Cell<Instant>,
+    /// Since when cancelled requests have been counted, and how many.
+    cancels: Cell<(Instant, u32)>,
+    /// Set by the body that was polled last, for the task that polled it.
+    waiting_on: Cell<Option<WaitingOn>>,
+    _slot: Slot,
 }
 
-/// Keeps a connection from being closed as idle.
-pub(crate) struct Busy(Rc<Visitor>);
+/// Whose turn it is, after a response body has been polled.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum WaitingOn {
+    App,
+    Visitor,
+}
+
+/// A request or a tunnel. It keeps its connection from being closed as idle.
+pub(crate) struct Busy {
+    visitor: Rc<Visitor>,
+    answered: bool,
+}
 
 impl Visitor {
-    pub(super) fn new(worker: Rc<Worker>, address: IpAddr, role: Role) -> Rc<Self> {
-        let address = address.to_canonical();
+    pub(super) fn new(worker: Rc<Worker>, address: IpAddr, role: Role, slot: Slot) -> Rc<Self> {
+        let (address, now) = (address.to_canonical(), Instant::now());
         Rc::new(Self {
-            worker,
             role,
             address,
             address_header: HeaderValue::try_from(address.to_string()).expect("an address is ASCII"),
             in_flight: Cell::new(0),
-            idle_deadline: Cell::new(Instant::now() + FIRST_REQUEST_TIMEOUT),
+            begun: Cell::new(0),
+            idle_deadline: Cell::new(now + worker.gateway.limits.head),
+            cancels: Cell::new((now, 0)),
+            waiting_on: Cell::new(None),
+            worker,
+            _slot: slot,
         })
+    }
+
+    pub(crate) fn gateway(&self) -> &Gateway {
+        &self.worker.gateway
     }
 
     pub(crate) fn scheme(&self) -> Scheme {
@@ -41,22 +69,56 @@ impl Visitor {
     }
 
     pub(crate) fn busy(self: &Rc<Self>) -> Busy {
-        self.in_flight.set(self.in_flight.get() + 1);
-        Busy(self.clone())
+        self.in_flight.update(|count| count + 1);
+        self.begun.update(|count| count + 1);
+        Busy { visitor: self.clone(), answered: false }
+    }
+
+    /// Changes whenever a request begins. `None` while one is in flight.
+    pub(super) fn idle_period(&self) -> Option<u64> {
+        (self.in_flight.get() == 0).then(|| self.begun.get())
     }
 
     /// The earliest moment at which the connection may turn out to have been idle for too long.
     pub(super) fn idle_deadline(&self) -> Instant {
-        if self.in_flight.get() > 0 { Instant::now() + KEEP_ALIVE_TIMEOUT } else { self.idle_deadline.get() }
+        match self.idle_period() {
+            Some(_) => self.idle_deadline.get(),
+            None => Instant::now() + self.gateway().limits.keep_alive,
+        }
+    }
+
+    /// The h2 crate counts only the resets of streams that it has not handed out yet (CVE-2023-44487).
+    pub(super) fn cancels_too_much(&self) -> bool {
+        self.cancels.get().1 > self.gateway().limits.h2_cancels
+    }
+
+    pub(super) fn take_waiting_on(&self) -> Option<WaitingOn> {
+        self.waiting_on.take()
+    }
+}
+
+impl Busy {
+    pub(crate) fn answered(mut self) -> Self {
+        self.answered = true;
+        self
+    }
+
+    pub(crate) fn note(&self, waiting_on: WaitingOn) {
+        self.visitor.waiting_on.set(Some(waiting_on));
     }
 }
 
 impl Drop for Busy {
     fn drop(&mut self) {
-        let left = self.0.in_flight.get() - 1;
-        self.0.in_flight.set(left);
-        if left == 0 {
-            self.0.idle_deadline.set(Instant::now() + KEEP_ALIVE_TIMEOUT);
+        let visitor = &self.visitor;
+        visitor.in_flight.update(|count| count - 1);
+        if visitor.in_flight.get() == 0 {
+            visitor.idle_deadline.set(Instant::now() + visitor.gateway().limits.keep_alive);
+        }
+        if !self.answered {
+            visitor.cancels.update(|(since, count)| {
+                if since.elapsed() < CANCEL_WINDOW { (since, count + 1) } else { (Instant::now(), 1) }
+            });
         }
     }
 }

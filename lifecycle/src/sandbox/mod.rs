@@ -4,9 +4,11 @@
 //! - `wake`: the slow way in, when the door is shut or no connection is at hand.
 //! - `run`: one boot, and waiting for its ports.
 //! - `transition`: every change of state, one at a time.
+//! - `edit`: every other change to the record.
 //! - `timers`: the idle timeout and the maximum runtime.
 
 mod door;
+mod edit;
 mod run;
 mod timers;
 mod transition;
@@ -21,15 +23,15 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 use wakegate_agent::Agent;
 use wakegate_agent::protocol::Status;
-use wakegate_auth::Password;
 
 use self::door::Door;
 pub use self::door::{Lease, RunId};
+pub use self::edit::NewLink;
 use self::run::Run;
 pub use self::wake::{Connection, Unreachable};
 use crate::sandboxes::Services;
 use crate::store::Version;
-use crate::{Access, Error, Port, Record, State, Timestamp};
+use crate::{Error, Port, Record};
 
 /// An owner's look at the app must not hang on an agent that has stopped answering.
 const STATUS_TIMEOUT: Duration = Duration::from_secs(1);
@@ -37,9 +39,10 @@ const STATUS_TIMEOUT: Duration = Duration::from_secs(1);
 pub struct Sandbox {
     record: ArcSwap<Record>,
     door: Door,
-    /// Advances whenever those who were let in must leave.
-    admissions: AtomicU64,
-    revocation: Notify,
+    /// Advances after every change to the record.
+    revision: AtomicU64,
+    revised: Notify,
+    habits: ArcSwap<Vec<(Port, HostHabit)>>,
     /// The lifecycle lock. Only its holder writes the record, here and in the store.
     turn: Arc<tokio::sync::Mutex<Version>>,
     held: AtomicUsize,
@@ -58,17 +61,29 @@ struct Volatile {
     expiry_timer: Option<timers::Timer>,
 }
 
-/// The moment at which a visitor met the gate. Take it before reading the record.
-#[derive(Clone, Copy, Debug)]
-pub struct Admission(u64);
+/// Tells cheaply whether the record has changed. Take it before reading the record.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Revision(u64);
+
+/// What the gateway has found out about the `Host` that a port's app wants. It lasts across boots, but is not stored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum HostHabit {
+    Unknown,
+    /// It takes the public name. `doubts` counts the refusals that turned out to have another cause.
+    Public {
+        doubts: u8,
+    },
+    Localhost,
+}
 
 impl Sandbox {
     pub(crate) fn new(record: Record, version: Version, services: Arc<Services>) -> Arc<Self> {
         let sandbox = Arc::new(Self {
             record: ArcSwap::from_pointee(record),
             door: Door::default(),
-            admissions: AtomicU64::new(0),
-            revocation: Notify::new(),
+            revision: AtomicU64::new(0),
+            revised: Notify::new(),
+            habits: ArcSwap::default(),
             turn: Arc::new(tokio::sync::Mutex::new(version)),
             held: AtomicUsize::new(0),
             volatile: Mutex::default(),
@@ -83,35 +98,40 @@ impl Sandbox {
         self.record.load()
     }
 
-    pub fn admission(&self) -> Admission {
-        Admission(self.admissions.load(Ordering::Acquire))
+    pub fn revision(&self) -> Revision {
+        Revision(self.revision.load(Ordering::Acquire))
     }
 
-    /// False once the gate has changed since, or the sandbox was parked or destroyed.
-    pub fn still_admits(&self, admission: Admission) -> bool {
-        self.admission().0 == admission.0
-    }
-
-    /// Completes when `still_admits` turns false.
-    pub async fn revoked(self: Arc<Self>, admission: Admission) {
-        loop {
-            let changed = self.revocation.notified();
-            if !self.still_admits(admission) {
-                return;
-            }
-            changed.await;
+    pub async fn changed_since(&self, seen: Revision) {
+        let revised = self.revised.notified();
+        if self.revision() == seen {
+            revised.await;
         }
     }
 
-    fn revoke_admissions(&self) {
-        self.admissions.fetch_add(1, Ordering::Release);
-        self.revocation.notify_waiters();
+    /// Returns the record that it replaces.
+    fn replace_record(&self, record: Record) -> Arc<Record> {
+        let old = self.record.swap(Arc::new(record));
+        self.revision.fetch_add(1, Ordering::Release);
+        self.revised.notify_waiters();
+        old
     }
 
-    /// When it last had traffic, if it has had any since the gateway started.
-    pub fn last_active(&self) -> Option<Timestamp> {
-        let ago = self.door.last_active()?.elapsed();
-        Some(Timestamp(Timestamp::now().0 - i64::try_from(ago.as_millis()).ok()?))
+    pub fn host_habit(&self, port: Port) -> HostHabit {
+        self.habits.load().iter().find(|(known, _)| *known == port).map_or(HostHabit::Unknown, |(_, habit)| *habit)
+    }
+
+    /// `Localhost` is final, so that a request that was already under way cannot undo it.
+    pub fn learn_host_habit(&self, port: Port, habit: HostHabit) {
+        self.habits.rcu(|habits| {
+            let mut habits = Vec::clone(habits);
+            match habits.iter_mut().find(|(known, _)| *known == port) {
+                Some((_, HostHabit::Localhost)) => {}
+                Some((_, known)) => *known = habit,
+                None => habits.push((port, habit)),
+            }
+            habits
+        });
     }
 
     /// The agent of the current boot.
@@ -127,54 +147,6 @@ impl Sandbox {
             self.volatile.lock().last_status = Some(Arc::new(status));
         }
         self.volatile.lock().last_status.clone()
-    }
-
-    /// Gates the previews, and ends every sign-in and open stream.
-    pub async fn set_password(self: &Arc<Self>, password: Password) -> Result<Arc<Record>, Error> {
-        let hash = Arc::new(self.services.verifier.hash(password).await?);
-        self.edit(|record| record.access = Access::Password(hash)).await
-    }
-
-    /// Leaves a gated sandbox gated, with no password that gets in.
-    pub async fn clear_password(self: &Arc<Self>) -> Result<Arc<Record>, Error> {
-        self.edit(|record| {
-            if record.access.password().is_some() {
-                record.access = Access::Links;
-            }
-        })
-        .await
-    }
-
-    /// Gives a port a link.
-    pub async fn add_port(self: &Arc<Self>, port: Port) -> Result<Arc<Record>, Error> {
-        self.edit(move |record| {
-            if !record.ports.contains(&port) {
-                record.ports.push(port);
-            }
-        })
-        .await
-    }
-
-    async fn edit(self: &Arc<Self>, change: impl FnOnce(&mut Record) + Send + 'static) -> Result<Arc<Record>, Error> {
-        let sandbox = self.clone();
-        self.detached(async move {
-            let mut version = sandbox.turn.lock().await;
-            let before = sandbox.record.load_full();
-            if matches!(before.state, State::Destroying | State::Destroyed) {
-                return Err(Error::WrongState(before.state));
-            }
-            let mut record = Record { updated_at: Timestamp::now(), ..Record::clone(&before) };
-            change(&mut record);
-            sandbox.services.store.update(&record, &mut version).await?;
-            let credential = |record: &Record| record.access.password().map(|hash| hash.fingerprint());
-            let gate_changed = credential(&record) != credential(&before);
-            sandbox.record.store(Arc::new(record));
-            if gate_changed {
-                sandbox.revoke_admissions();
-            }
-            Ok(sandbox.record.load_full())
-        })
-        .await
     }
 
     /// Runs `work` on the control runtime, to its end, even if the caller leaves.

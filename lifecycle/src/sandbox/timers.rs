@@ -8,7 +8,7 @@ use tokio::time::{Instant, sleep, sleep_until};
 
 use super::Sandbox;
 use crate::state::Event;
-use crate::{Action, Class, Depth, Error};
+use crate::{Action, Class, Depth, Error, Timestamp};
 
 /// The pause before a failed sleep or destroy is tried again.
 const RETRY_AFTER: Duration = Duration::from_secs(30);
@@ -39,7 +39,18 @@ impl Sandbox {
     }
 
     fn idle_deadline(&self, awake_since: Instant) -> Instant {
-        self.door.last_active().unwrap_or(awake_since).max(awake_since) + self.record().idle_timeout
+        let record = self.record();
+        let by_traffic = self.door.last_active().unwrap_or(awake_since).max(awake_since) + record.idle_timeout;
+        let extension = record.awake_until.map(Timestamp::remaining).filter(|left| !left.is_zero());
+        extension.map_or(by_traffic, |left| by_traffic.max(Instant::now() + left))
+    }
+
+    /// The time before which it will not fall asleep by itself.
+    pub fn deadline(&self) -> Timestamp {
+        let record = self.record();
+        let active = self.door.last_active().map(|at| Timestamp::now().minus(at.elapsed()));
+        let by_traffic = active.unwrap_or(record.created_at).plus(record.idle_timeout);
+        by_traffic.max(record.awake_until.unwrap_or(by_traffic))
     }
 
     async fn sleep_if_idle(self: Arc<Self>, awake_since: Instant) -> Result<(), Error> {

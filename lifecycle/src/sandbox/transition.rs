@@ -9,14 +9,14 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep, timeout};
 use wakegate_agent::AgentError;
-use wakegate_agent::protocol::Launch;
+use wakegate_agent::protocol::{Launch, Status};
 
 use super::Sandbox;
 use super::run::Run;
 use crate::backend::{Backend, Instance, Power};
 use crate::state::{self, Effect, Event, Plan};
 use crate::store::Version;
-use crate::{Action, Env, Error, Notice, PreviewHost, Record, State, Timestamp};
+use crate::{Action, Depth, Env, Error, Notice, PreviewHost, Record, State, StoreError, Timestamp};
 
 /// How long an owner's sleep, park or stop lets requests in flight finish.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(3);
@@ -144,12 +144,24 @@ impl Sandbox {
         }
         let after = self.record_in(next);
         let store = &self.services.store;
+        let intent = match (next, event) {
+            (State::Destroyed, _) => Some(State::Destroying),
+            // Else a crash between the stop and the boot would look like the loss of the sandbox.
+            (_, Event::Owner(Action::Restart)) => Some(state::resting(before.class, Depth::Stopped)),
+            (State::Running, _) => None,
+            _ => Some(next),
+        };
+        if let Some(intent) = intent
+            && let Err(error) = store.update(&self.record_in(intent), version).await
+        {
+            // A full disk must not stand in the way of what relieves it. A sleep is recovered from the fact.
+            if !matches!((intent, &error), (State::Destroying | State::Sleeping(_), StoreError::Database(_))) {
+                return Err(error.into());
+            }
+            tracing::warn!(sandbox = ?before.id, %error, "going ahead without the store");
+        }
         if next == State::Destroyed {
-            let fenced = self.record_in(State::Destroying);
-            store.update(&fenced, version).await?;
-            self.publish(fenced, began);
-        } else if next != State::Running {
-            store.update(&after, version).await?;
+            self.publish(self.record_in(State::Destroying), began);
         }
 
         for effect in effects {
@@ -174,6 +186,7 @@ impl Sandbox {
         let backend = self.backend()?;
         let current = || self.run().ok_or(Error::WrongState(record.state));
         match effect {
+            Effect::Create => backend.create(record.id, &record.provision).await?,
             Effect::Boot => {
                 let instance = backend.boot(record.id, &record.provision).await?;
                 if let Err(error) = self.launch(record, &*instance).await {
@@ -190,7 +203,8 @@ impl Sandbox {
             }
             Effect::Thaw => current()?.instance.thaw().await?,
             Effect::Stop => {
-                self.app_status().await;
+                let status = self.app_status().await;
+                self.volatile.lock().last_status = status.map(|status| Arc::new(Status::clone(&status).stopped()));
                 self.attach(None);
                 backend.stop(record.id, self.services.settings.stop_grace).await?;
             }
@@ -223,22 +237,28 @@ impl Sandbox {
     fn record_in(&self, state: State) -> Record {
         let record = Record::clone(&self.record());
         let woke = state == State::Running && record.state.depth().is_some();
-        Record { state, wakes: record.wakes.saturating_add(woke.into()), updated_at: Timestamp::now(), ..record }
+        let awake_until = record.awake_until.filter(|_| state == State::Running);
+        Record {
+            state,
+            awake_until,
+            wakes: record.wakes.saturating_add(woke.into()),
+            updated_at: Timestamp::now(),
+            ..record
+        }
     }
 
     /// Makes a new state the one that requests and the API see.
     fn publish(self: &Arc<Self>, record: Record, began: Instant) {
         let (id, to) = (record.id, record.state);
-        let from = self.record.swap(Arc::new(record)).state;
+        let from = self.replace_record(record).state;
         self.volatile.lock().idle_timer = None;
         match to {
             State::Running => self.reopen_if_running(),
-            State::Creating | State::Sleeping(_) => {}
-            State::Parked(_) | State::Failed | State::Destroying => self.revoke_admissions(),
             State::Destroyed => {
                 self.volatile.lock().expiry_timer = None;
                 self.services.registry.remove(&id);
             }
+            _ => {}
         }
         self.services.announce(Notice::Changed { id, from, to, took: began.elapsed() });
     }

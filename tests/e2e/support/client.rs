@@ -144,13 +144,15 @@ impl Client {
         promptly(response).await.unwrap()
     }
 
-    /// Posts the form, and keeps the cookie if one comes.
     pub(crate) async fn sign_in(&mut self, password: &str, next: &str) -> Answer {
         let encode = |text: &str| String::from_iter(text.bytes().map(|byte| format!("%{byte:02X}")));
-        let form = format!("password={}&next={}", encode(password), encode(next));
-        let answer = self
-            .call("POST", "/__wakegate/login", &[("content-type", "application/x-www-form-urlencoded")], form)
-            .await;
+        self.post_form("/__wakegate/login", &[], &format!("password={}&next={}", encode(password), encode(next))).await
+    }
+
+    /// Keeps the cookie if one comes.
+    pub(crate) async fn post_form(&mut self, path: &str, extra: &[(&str, &str)], form: &str) -> Answer {
+        let headers = [extra, &[("content-type", "application/x-www-form-urlencoded")]].concat();
+        let answer = self.call("POST", path, &headers, form.to_owned()).await;
         if answer.headers.contains_key("set-cookie") {
             self.cookie = answer.header("set-cookie").split(';').next().map(str::to_owned);
         }

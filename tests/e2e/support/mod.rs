@@ -1,6 +1,7 @@
 mod client;
 mod registry;
 mod server;
+mod wire;
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -10,6 +11,7 @@ use std::time::{Duration, Instant};
 pub(crate) use self::client::{Answer, Client, Protocol, text_body};
 pub(crate) use self::registry::serve_registry;
 pub(crate) use self::server::{Driver, PASSWORD, Preview, Server};
+pub(crate) use self::wire::{Wire, h2};
 
 pub(crate) const WAKEGATE: &str = env!("CARGO_BIN_EXE_wakegate");
 pub(crate) const PAGE_LOAD: [(&str, &str); 4] = [

@@ -52,7 +52,7 @@ impl Server {
         let folder = tempfile::tempdir().unwrap();
         let backend = match driver {
             Driver::Process => "backends.default = 'process'\nbackends.process = {}".to_owned(),
-            _ => format!("backends.docker = {{ host = '{}', image = 'rig-app' }}", docker_host()),
+            _ => format!("backends.docker.host = '{}'\nbackends.docker.image = 'rig-app'", docker_host()),
         };
         let (https, api) = (free_port(), free_port());
         let config = format!(
@@ -104,6 +104,22 @@ impl Server {
         fs::read_to_string(self.folder.path().join("log")).unwrap()
     }
 
+    /// Whether the text is anywhere in the store or the log.
+    pub(crate) fn has_stored(&self, text: &str) -> bool {
+        let files = fs::read_dir(self.state_file("")).unwrap().filter_map(|entry| fs::read(entry.unwrap().path()).ok());
+        files.chain([self.log().into()]).any(|bytes| String::from_utf8_lossy(&bytes).contains(text))
+    }
+
+    pub(crate) fn pid(&self) -> u32 {
+        self.child.as_ref().unwrap().id()
+    }
+
+    /// The most that has been resident so far, in bytes.
+    pub(crate) fn peak_memory(&self) -> u64 {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.pid())).unwrap();
+        status.split("VmHWM:").nth(1).unwrap().split_whitespace().next().unwrap().parse::<u64>().unwrap() << 10
+    }
+
     /// `path` follows `/v1/sandboxes`.
     pub(crate) async fn api(&self, method: &str, path: &str, body: Value) -> Answer {
         let body = if body.is_null() { String::new() } else { body.to_string() };
@@ -130,6 +146,11 @@ impl Server {
 
     pub(crate) async fn create_gated(&self) -> Preview<'_> {
         self.create(json!({ "preview_password": PASSWORD })).await
+    }
+
+    /// Its app listens only once `let_start` has been called.
+    pub(crate) async fn create_slow_starter(&self) -> Preview<'_> {
+        self.create(json!({ "command": "until [ -e go ]; do sleep 0.02; done; exec APP 127.0.0.1:PORT" })).await
     }
 
     /// From the answer to a create.
@@ -200,6 +221,14 @@ impl Preview<'_> {
 
     pub(crate) async fn api(&self, method: &str, path: &str, body: Value) -> Answer {
         self.server.api(method, &format!("/{}{path}", self.id), body).await
+    }
+
+    pub(crate) fn let_start(&self) {
+        fs::write(format!("{}/go", self.created["sandbox"]["cwd"].as_str().unwrap()), "").unwrap();
+    }
+
+    pub(crate) async fn set_access(&self, fields: Value) -> Value {
+        serde_json::from_str(self.api("PUT", "/preview-access", fields).await.ok()).unwrap()
     }
 
     /// The state that the answer reports.

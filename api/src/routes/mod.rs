@@ -1,17 +1,20 @@
 //! The calls under `/v1/sandboxes`.
 
+mod previews;
+
 use std::collections::HashMap;
 use std::str::FromStr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use axum::extract::{FromRequestParts, Path, Query, State};
 use axum::http::StatusCode;
 use axum::http::request::Parts;
-use axum::routing::{MethodRouter, get, post, put};
+use axum::routing::{MethodRouter, get, post};
 use axum::{Json, Router};
 use serde_json::{Value, json};
 use wakegate_lifecycle::backend::BackendError;
-use wakegate_lifecycle::{Action, Class, Depth, Error, Port, PreviewHost, Sandbox, SandboxId, Sandboxes};
+use wakegate_lifecycle::{Action, Class, Depth, Error, Sandbox, SandboxId, Sandboxes};
 
 use crate::create;
 use crate::error::ApiError;
@@ -35,8 +38,8 @@ pub(crate) fn all() -> Router<Sandboxes> {
         .route("/v1/sandboxes/{id}/restart", action(Action::Restart))
         .route("/v1/sandboxes/{id}/stop", action(Action::Stop))
         .route("/v1/sandboxes/{id}/destroy", post(destroy))
-        .route("/v1/sandboxes/{id}/preview-password", put(set_password).delete(clear_password))
-        .route("/v1/sandboxes/{id}/domain", get(domain))
+        .route("/v1/sandboxes/{id}/extend-timeout", post(extend))
+        .merge(previews::routes())
 }
 
 /// The sandbox that the path names.
@@ -46,7 +49,8 @@ impl FromRequestParts<Sandboxes> for Named {
     type Rejection = ApiError;
 
     async fn from_request_parts(parts: &mut Parts, sandboxes: &Sandboxes) -> Answer<Self> {
-        let id = Path::<String>::from_request_parts(parts, sandboxes).await.ok().and_then(|id| SandboxId::parse(&id));
+        let path = Path::<HashMap<String, String>>::from_request_parts(parts, sandboxes).await.ok();
+        let id = path.and_then(|path| SandboxId::parse(path.get("id")?));
         id.and_then(|id| sandboxes.get(id)).map(Self).ok_or_else(ApiError::no_sandbox)
     }
 }
@@ -103,8 +107,7 @@ async fn sleep(
     mut fields: Fields,
 ) -> Answer<Json<Envelope>> {
     fields.allow_only(&["depth"])?;
-    let depth =
-        fields.take_if("depth", "frozen or stopped", |name: String| Depth::parse(&name.trim().to_lowercase()))?;
+    let depth = fields.take_word("depth", "frozen or stopped", Depth::parse)?;
     act(&sandboxes, &sandbox, Action::Sleep(depth.unwrap_or(Depth::Frozen))).await
 }
 
@@ -113,30 +116,16 @@ async fn destroy(Named(sandbox): Named) -> Answer<StatusCode> {
     Ok(StatusCode::NO_CONTENT)
 }
 
-async fn set_password(Named(sandbox): Named, mut fields: Fields) -> Answer<Json<Value>> {
-    fields.allow_only(&["password"])?;
-    let password = fields.take_password("password")?.ok_or_else(|| ApiError::field("password", "is required"))?;
-    let record = sandbox.set_password(password).await?;
-    Ok(Json(json!({ "preview_password_hint": record.access.password().map(|hash| hash.hint()) })))
-}
-
-async fn clear_password(Named(sandbox): Named) -> Answer<StatusCode> {
-    sandbox.clear_password().await?;
-    Ok(StatusCode::NO_CONTENT)
-}
-
-/// Asking for a port's link gives it one.
-async fn domain(State(sandboxes): State<Sandboxes>, Named(sandbox): Named, query: Parameters) -> Answer<Json<Value>> {
-    let port: Port =
-        parameter(&query, "port", "from 1 to 65535")?.ok_or_else(|| ApiError::field("port", "is required"))?;
-    let record = Arc::clone(&sandbox.record());
-    if !record.ports.contains(&port) {
-        if record.ports.len() >= create::MAX_PORTS {
-            return Err(ApiError::field("port", format_args!("a sandbox has at most {} ports", create::MAX_PORTS)));
-        }
-        sandbox.add_port(port).await?;
-    }
-    Ok(Json(json!({ "url": sandboxes.site().url(PreviewHost { sandbox: record.id, port }) })))
+async fn extend(
+    State(sandboxes): State<Sandboxes>,
+    Named(sandbox): Named,
+    mut fields: Fields,
+) -> Answer<Json<Envelope>> {
+    fields.allow_only(&["extra_secs", "duration"])?;
+    let seconds = fields.take_in("extra_secs", 1..=86_400)?.map(Duration::from_secs);
+    let extra = seconds.or(fields.take_in("duration", 1000..=86_400_000)?.map(Duration::from_millis));
+    let record = sandbox.extend(extra.ok_or_else(|| ApiError::required("extra_secs"))?).await?;
+    Ok(Json(Envelope::new(&sandbox, &record, sandboxes.site())))
 }
 
 fn parameter<T: FromStr>(query: &Parameters, name: &str, expected: &str) -> Answer<Option<T>> {

@@ -1,0 +1,159 @@
+//! One request and the head of its response, over a pooled connection or a new one.
+
+use std::pin::pin;
+use std::time::Duration;
+
+use hyper::body::Incoming;
+use hyper::{Request, Response};
+use tokio::time::{Instant, timeout};
+use wakegate_lifecycle::Lease;
+
+use super::body::{Progress, Upload};
+use super::pool::{Destination, Protocol, Sent, Upstream};
+use crate::gate::Pass;
+use crate::limits::{UPSTREAM_FRESH_FOR, UPSTREAM_IDLE_TIMEOUT, WAITING_PAGE_AFTER};
+use crate::refusal::Refusal;
+use crate::request::Visit;
+
+/// How often a request that waits for its response looks at the sandbox. Longer than the pool's sweep, so that
+/// setting this timer never has to wake the runtime.
+const LOOK_AROUND_EVERY: Duration = Duration::from_secs(2);
+
+pub(super) struct Errand<'a> {
+    pub(super) visit: &'a Visit<'a>,
+    pub(super) pass: &'a Pass,
+    pub(super) urgency: Urgency,
+    pub(super) protocol: Protocol,
+    /// How long the app may stay silent.
+    pub(super) patience: Duration,
+}
+
+/// How a request relates to a sleeping sandbox.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Urgency {
+    /// Held for as long as the wake takes.
+    Held,
+    /// A person is watching, who gets the waiting page if it takes long.
+    PageLoad,
+    /// Wakes nothing, and keeps nothing awake.
+    Background,
+}
+
+/// A connection to the app, for one request.
+pub(super) struct Line {
+    pub(super) upstream: Upstream,
+    pub(super) lease: Option<Lease>,
+    /// How long the request was held for a wake.
+    pub(super) held_for: Option<Duration>,
+}
+
+impl Errand<'_> {
+    /// An app may close an idle connection just as a request goes out. The request is then sent once more on a new
+    /// connection, but only if it never left, or if it has a `spare` because repeating it is harmless (RFC 9110, 9.2.2).
+    pub(super) async fn exchange(
+        &self,
+        mut request: Request<Upload>,
+        spare: Option<&Request<Upload>>,
+    ) -> Result<(Response<Incoming>, Line), Refusal> {
+        let progress = request.body().progress();
+        let mut pooled = self.pooled(if spare.is_some() { UPSTREAM_IDLE_TIMEOUT } else { UPSTREAM_FRESH_FOR });
+        loop {
+            let (mut line, reused) = match pooled.take() {
+                Some(line) => (line, true),
+                None => (Box::pin(self.connect()).await?, false),
+            };
+            // The password may have changed during a wake.
+            self.pass.check()?;
+            request = match self.response_head(line.upstream.send(request), progress.as_ref()).await? {
+                Ok(response) => return self.pass.check().map(|()| (response, line)),
+                Err(_) if progress.as_ref().is_some_and(Progress::has_stalled) => return Err(Refusal::Stalled),
+                Err(mut failure) => match failure.take_message().or_else(|| spare.map(copy_head)) {
+                    Some(request) if reused && !failure.error().is_parse() => request,
+                    _ => return Err(explain(failure.error())),
+                },
+            };
+        }
+    }
+
+    fn pooled(&self, max_idle: Duration) -> Option<Line> {
+        if self.urgency == Urgency::Background {
+            return None;
+        }
+        let lease = self.visit.sandbox.try_lease()?;
+        let destination = Destination { host: self.visit.target.host, run: lease.run(), protocol: self.protocol };
+        Some(Line {
+            upstream: self.visit.visitor.worker.pool.take(destination, max_idle)?,
+            lease: Some(lease),
+            held_for: None,
+        })
+    }
+
+    /// The request's body stays unread meanwhile, so a held upload takes no memory and gets no `100 Continue` yet.
+    async fn connect(&self) -> Result<Line, Refusal> {
+        let (began, sandbox, host) = (Instant::now(), &self.visit.sandbox, self.visit.target.host);
+        let (stream, run, lease, waited) = if self.urgency == Urgency::Background {
+            let (stream, run) = sandbox.connect_quietly(host.port).await.ok_or(Refusal::Asleep)?;
+            (stream, run, None, false)
+        } else {
+            let connection = match self.urgency {
+                Urgency::PageLoad => {
+                    timeout(WAITING_PAGE_AFTER, sandbox.connect(host.port)).await.map_err(|_| Refusal::Waking)??
+                }
+                _ => sandbox.connect(host.port).await?,
+            };
+            (connection.stream, connection.lease.run(), Some(connection.lease), connection.waited)
+        };
+        let destination = Destination { host, run, protocol: self.protocol };
+        let upstream = Upstream::start(stream, destination, &self.visit.visitor.gateway().limits).await;
+        Ok(Line {
+            upstream: upstream.map_err(|error| explain(&error))?,
+            lease,
+            held_for: waited.then(|| began.elapsed()),
+        })
+    }
+
+    async fn response_head(
+        &self,
+        sent: impl Future<Output = Sent>,
+        upload: Option<&Progress>,
+    ) -> Result<Sent, Refusal> {
+        let (mut sent, step) = (pin!(sent), LOOK_AROUND_EVERY.min(self.patience));
+        let mut silent_for = Duration::ZERO;
+        loop {
+            if let Ok(outcome) = timeout(step, &mut sent).await {
+                return Ok(outcome);
+            }
+            self.pass.check()?;
+            silent_for = if upload.is_some_and(Progress::is_under_way) { Duration::ZERO } else { silent_for + step };
+            if silent_for >= self.patience {
+                return Err(Refusal::NoResponse);
+            }
+            // The owner put the sandbox to sleep under this request, which is traffic like any other.
+            if !self.visit.sandbox.is_awake() {
+                if self.urgency == Urgency::Background {
+                    return Err(Refusal::Asleep);
+                }
+                Box::pin(self.visit.sandbox.lease()).await?;
+            }
+        }
+    }
+}
+
+pub(super) fn copy_head(request: &Request<Upload>) -> Request<Upload> {
+    let mut copy = Request::new(Upload::Empty);
+    (*copy.method_mut(), *copy.uri_mut()) = (request.method().clone(), request.uri().clone());
+    *copy.headers_mut() = request.headers().clone();
+    copy
+}
+
+fn explain(error: &hyper::Error) -> Refusal {
+    if error.is_user() {
+        Refusal::Malformed("The request's body did not arrive whole.")
+    } else if error.is_parse_too_large() {
+        Refusal::BadResponse("The head of its response is too large.")
+    } else if error.is_parse() {
+        Refusal::BadResponse("Its response is not valid HTTP.")
+    } else {
+        Refusal::BadResponse("It closed the connection without a response.")
+    }
+}

@@ -1,0 +1,123 @@
+//! Changes to a sandbox's record other than its state. Each is stored before it takes effect, and wakes nothing.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use wakegate_auth::{LinkId, LinkToken, Password};
+
+use super::Sandbox;
+use crate::state::Event;
+use crate::{Access, Error, Port, PreviewRules, Record, ShareLink, State, Timestamp};
+
+pub struct NewLink {
+    pub port: Port,
+    pub lifetime: Duration,
+    pub single_use: bool,
+}
+
+type Edited = Result<Arc<Record>, Error>;
+
+impl Sandbox {
+    pub const MAX_PORTS: usize = 64;
+
+    /// Gates the previews, and ends the sign-ins that an earlier password earned.
+    pub async fn set_password(self: &Arc<Self>, password: Password) -> Edited {
+        let hash = self.services.verifier.hash(password).await?;
+        self.edit(|record| {
+            record.gate.set_password(hash);
+            Ok(())
+        })
+        .await
+    }
+
+    pub async fn clear_password(self: &Arc<Self>) -> Edited {
+        self.edit(|record| {
+            record.gate.clear_password();
+            Ok(())
+        })
+        .await
+    }
+
+    pub async fn set_access(
+        self: &Arc<Self>,
+        access: Option<Access>,
+        change: impl FnOnce(&mut PreviewRules) + Send + 'static,
+    ) -> Edited {
+        self.edit(move |record| {
+            change(Arc::make_mut(&mut record.rules));
+            access.map_or(Ok(()), |access| record.gate.set_access(access))
+        })
+        .await
+    }
+
+    /// Gives a port a link.
+    pub async fn add_port(self: &Arc<Self>, port: Port) -> Result<(), Error> {
+        if !self.record().ports.contains(&port) {
+            self.edit(move |record| declare(record, port)).await?;
+        }
+        Ok(())
+    }
+
+    /// The token is not kept, so this is the only time that it can be had.
+    pub async fn add_link(self: &Arc<Self>, wanted: NewLink) -> Result<(ShareLink, LinkToken), Error> {
+        let token = LinkToken::generate();
+        // A cookie's end is in whole seconds, and a link must not outlast the cookies that it earns.
+        let expires_at = Timestamp(Timestamp::now().plus(wanted.lifetime + Duration::from_millis(999)).0 / 1000 * 1000);
+        let link = ShareLink::new(&token, wanted.port, expires_at, wanted.single_use);
+        let stored = link.clone();
+        self.edit(move |record| declare(record, wanted.port).and_then(|()| record.gate.add_link(stored))).await?;
+        Ok((link, token))
+    }
+
+    pub async fn revoke_link(self: &Arc<Self>, id: LinkId) -> Edited {
+        self.edit(move |record| record.gate.revoke_link(id)).await
+    }
+
+    /// Uses up a single-use link. Of any number of callers, one succeeds.
+    pub async fn spend_link(self: &Arc<Self>, id: LinkId) -> Edited {
+        self.edit(move |record| record.gate.spend_link(id)).await
+    }
+
+    /// Moves the idle deadline out. It is the one edit that wakes a sleeping workspace.
+    pub async fn extend(self: &Arc<Self>, extra: Duration) -> Edited {
+        let sandbox = self.clone();
+        self.detached(async move {
+            let mut version = sandbox.turn.lock().await;
+            sandbox.apply(&mut version, Event::Traffic).await?;
+            let awake_until = Some(sandbox.deadline().max(Timestamp::now()).plus(extra));
+            sandbox.save(Record { awake_until, ..Record::clone(&sandbox.record()) }, &mut version).await
+        })
+        .await
+    }
+
+    async fn edit(self: &Arc<Self>, change: impl FnOnce(&mut Record) -> Result<(), Error> + Send + 'static) -> Edited {
+        let sandbox = self.clone();
+        self.detached(async move {
+            let mut version = sandbox.turn.lock().await;
+            let mut record = Record::clone(&sandbox.record());
+            if matches!(record.state, State::Destroying | State::Destroyed) {
+                return Err(Error::WrongState(record.state));
+            }
+            change(&mut record)?;
+            sandbox.save(record, &mut version).await
+        })
+        .await
+    }
+
+    async fn save(&self, record: Record, version: &mut crate::store::Version) -> Edited {
+        let record = Record { updated_at: Timestamp::now(), ..record };
+        self.services.store.update(&record, version).await?;
+        self.replace_record(record);
+        Ok(self.record.load_full())
+    }
+}
+
+fn declare(record: &mut Record, port: Port) -> Result<(), Error> {
+    if !record.ports.contains(&port) {
+        if record.ports.len() >= Sandbox::MAX_PORTS {
+            return Err(Error::TooMany(Sandbox::MAX_PORTS, "ports"));
+        }
+        record.ports.push(port);
+    }
+    Ok(())
+}

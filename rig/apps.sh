@@ -1,0 +1,35 @@
+# shellcheck shell=bash
+# Stock projects, as their own generators make them, in $APPS. Needs install.sh.
+
+APPS=$CACHE/apps
+export NEXT_TELEMETRY_DISABLED=1 npm_config_audit=false npm_config_fund=false npm_config_loglevel=error
+
+# Makes them afresh whenever this file has changed.
+stock_apps() {
+  cmp -s "${BASH_SOURCE[0]}" "$APPS/made-by" && return
+  rm -rf "$APPS"
+  mkdir -p "$APPS"
+  (cd "$APPS" && vite_app && next_app && webpack_app && python_apps)
+  cp "${BASH_SOURCE[0]}" "$APPS/made-by"
+}
+
+vite_app() {
+  npx --yes create-vite@9.4.1 vite --template react --no-interactive >/dev/null &&
+    npm install --prefix vite
+}
+
+# The empty template, because the full one fetches its fonts from the internet.
+next_app() {
+  npx --yes create-next-app@16.4.3 next --empty --js --app --no-tailwind --no-linter --no-src-dir --use-npm \
+    --disable-git --yes >/dev/null
+}
+
+# The newest versions that run on Node 20.
+webpack_app() {
+  mkdir webpack && echo '{}' >webpack/package.json && npm install --prefix webpack webpack@5 webpack-cli@6 webpack-dev-server@5
+}
+
+python_apps() {
+  python3 -m venv python &&
+    python/bin/pip install --quiet django==5.2.20 jupyterlab==4.7.0 grpcio==1.86.1 grpcio-health-checking==1.86.0
+}
