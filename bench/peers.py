@@ -2,10 +2,7 @@
 
 import http.client
 import os
-import socket
-import ssl
 import subprocess
-import time
 import urllib.parse
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -14,6 +11,7 @@ from pathlib import Path
 from string import Template
 
 from rig.gateway import Preview, serve
+from rig.net import connect, wait_for_port
 
 PROXY_CORE = 0
 # The origin and the load generator.
@@ -44,17 +42,6 @@ def children(pid: int) -> list[int]:
     return [int(child) for child in subprocess.check_output(["pgrep", "--parent", str(pid)]).split()]
 
 
-def connect(host: str, port: int) -> http.client.HTTPConnection:
-    """To this machine, whatever the host's name. The tests check certificates; this only times."""
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-    connection = http.client.HTTPConnection(host, port)
-    raw = socket.create_connection(("127.0.0.1", port), timeout=60)
-    raw.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    connection.sock = context.wrap_socket(raw, server_hostname=host)
-    return connection
-
-
 def sign_in(preview: Preview) -> tuple[http.client.HTTPConnection, str]:
     """An open connection, and the cookie."""
     url = urllib.parse.urlsplit(preview.url)
@@ -63,17 +50,6 @@ def sign_in(preview: Preview) -> tuple[http.client.HTTPConnection, str]:
     response = connection.getresponse()
     response.read()
     return connection, response.headers["set-cookie"].split(";")[0]
-
-
-def wait_for_port(port: int) -> None:
-    deadline = time.monotonic() + 10
-    while True:
-        with socket.socket() as probe:
-            if probe.connect_ex(("127.0.0.1", port)) == 0:
-                return
-        if time.monotonic() > deadline:
-            raise TimeoutError(f"nothing listens on port {port}")
-        time.sleep(0.01)
 
 
 def check_gate(proxy: Proxy) -> None:

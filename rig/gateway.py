@@ -59,15 +59,15 @@ class Preview:
         sandbox: Json = self.gateway.api("GET", f"/{self.id}")["sandbox"]
         return sandbox
 
-    def act(self, action: str, **body: object) -> None:
-        self.gateway.api("POST", f"/{self.id}/{action}", body)
+    def act(self, action: str, **body: object) -> Json:
+        return self.gateway.api("POST", f"/{self.id}/{action}", body)
 
 
 @contextmanager
-def serve(folder: Path, prefix: Sequence[str] = ()) -> Iterator[Gateway]:
+def serve(folder: Path, prefix: Sequence[str] = (), settings: str = "") -> Iterator[Gateway]:
     """Runs the program in RIG_WAKEGATE, behind `prefix`, and destroys its sandboxes afterwards."""
     config = folder / "wakegate.toml"
-    config.write_text(SETTINGS)
+    config.write_text(SETTINGS + settings)
     command = [*prefix, os.environ["RIG_WAKEGATE"], "serve", "--config", str(config)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:

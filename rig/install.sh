@@ -35,3 +35,12 @@ python_tools() {
   fi
   PATH=$CACHE/python/bin:$PATH
 }
+
+# conda-forge's nginx is years newer than Debian's, and so the fairer peer.
+nginx_program() {
+  if [[ ! -e $CACHE/nginx ]] && command -v micromamba >/dev/null; then
+    micromamba create --yes --quiet --prefix "$CACHE/nginx" --channel conda-forge nginx >/dev/null
+  fi
+  [[ -e $CACHE/nginx ]] || debian_packages nginx
+  PATH=$CACHE/nginx/sbin:$PATH
+}

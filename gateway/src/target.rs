@@ -42,6 +42,9 @@ impl Target {
             return Err(Refusal::Malformed("The only transfer coding that is supported is chunked."));
         }
         let path_and_query = request.uri().path_and_query().ok_or(Refusal::Malformed("The request has no path."))?;
+        if path_and_query == "*" && request.method() != Method::OPTIONS {
+            return Err(Refusal::Malformed("Only OPTIONS may ask for *."));
+        }
         let host = gateway.sandboxes.site().domain.preview(authority.as_bytes()).ok_or(Refusal::NotFound)?;
         Ok(Self { host, authority, path_and_query: path_and_query.clone(), websocket })
     }

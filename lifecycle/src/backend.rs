@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
 use tokio::net::{TcpStream, UnixStream};
 use tokio::sync::mpsc;
 use wakegate_agent::protocol::Program;
@@ -117,6 +117,19 @@ pub enum BackendError {
 pub enum Stream {
     Tcp(TcpStream),
     Unix(UnixStream),
+}
+
+impl Stream {
+    /// Completes if the app closes it before either side has sent anything.
+    pub(crate) async fn closed(&self) {
+        let readiness = match self {
+            Self::Tcp(stream) => stream.ready(Interest::READABLE).await,
+            Self::Unix(stream) => stream.ready(Interest::READABLE).await,
+        };
+        if readiness.is_ok_and(|ready| !ready.is_read_closed()) {
+            std::future::pending().await
+        }
+    }
 }
 
 macro_rules! either {

@@ -19,7 +19,7 @@ pub use error::{Error, Problem};
 pub use id::{Port, SandboxId};
 pub use preview::{Access, Gate, HostHeader, PathPattern, PreviewRules, ShareLink};
 pub use record::{Record, Timestamp};
-pub use sandbox::{Connection, HostHabit, Lease, NewLink, Revision, RunId, Sandbox, Unreachable};
+pub use sandbox::{Connection, Habits, HostHabit, Lease, NewLink, Revision, RunId, Sandbox, Unreachable};
 pub use sandboxes::{Notice, Sandboxes, Settings};
 pub use site::{Domain, PreviewHost, Scheme, Site};
 pub use spec::{Blueprint, Class, Env, Limits, Spec};

@@ -25,6 +25,19 @@ async fn only_a_page_load_gets_the_waiting_page_and_the_rest_are_held() {
 }
 
 #[tokio::test]
+async fn an_app_that_drops_its_first_connection_while_it_starts_costs_no_error() {
+    let server = Server::start(Driver::Process);
+    let (preview, app) = server.create_puppet().await;
+    preview.sleep("stopped").await;
+    let starting = async {
+        drop(app.accept().await);
+        app.answer("200 OK", "up").await
+    };
+    let answer = tokio::join!(preview.get("/"), starting).0;
+    assert!(answer.ok() == "up" && answer.header("server-timing").starts_with("wake"));
+}
+
+#[tokio::test]
 async fn held_requests_are_capped() {
     let server = Server::with_settings(Driver::Process, "lifecycle.max_held_per_sandbox = 5");
     let preview = server.create_slow_starter().await;

@@ -1,6 +1,10 @@
+import html
 import os
 import shutil
 import subprocess
+import threading
+import urllib.parse
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
@@ -28,7 +32,11 @@ def browser(gateway, tmp_path_factory):
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(
             executable_path=shutil.which("chromium"),
-            args=["--host-resolver-rules=MAP *.preview.test 127.0.0.1", "--no-proxy-server"],
+            args=[
+                "--host-resolver-rules=MAP *.test 127.0.0.1",
+                "--no-proxy-server",
+                "--test-third-party-cookie-phaseout",
+            ],
             env={**os.environ, "HOME": str(home)},
         )
         yield browser
@@ -38,5 +46,38 @@ def browser(gateway, tmp_path_factory):
 @pytest.fixture
 def page(browser):
     context = browser.new_context()
-    yield context.new_page()
+    page = context.new_page()
+    # pytest shows these when a test fails.
+    page.on("console", lambda message: print("console:", message.text))
+    page.on("response", lambda response: response.status >= 500 and print(response.status, response.url))
+    yield page
     context.close()
+
+
+class Frames(BaseHTTPRequestHandler):
+    def do_GET(self):
+        source = html.escape(urllib.parse.unquote(self.path.removeprefix("/?")))
+        self.send_response(200)
+        self.send_header("Content-Type", "text/html")
+        self.end_headers()
+        self.wfile.write(
+            f'<iframe src="{source}" style="position:fixed;inset:0;width:100%;height:100%;border:0">'.encode()
+        )
+
+
+class OtherSite(ThreadingHTTPServer):
+    """Under any name, a page that shows a URL in a frame."""
+
+    def origin(self, name):
+        return f"http://{name}:{self.server_port}"
+
+    def framing(self, name, url):
+        return f"{self.origin(name)}/?{urllib.parse.quote(url)}"
+
+
+@pytest.fixture
+def other_site():
+    with OtherSite(("127.0.0.1", 0), Frames) as site:
+        threading.Thread(target=site.serve_forever).start()
+        yield site
+        site.shutdown()

@@ -4,11 +4,13 @@
 //! host that is not on their list, and need localhost. So the public name is tried first, and a port whose app refuses
 //! it but takes localhost is addressed as localhost from then on. The gateway has checked the real host itself.
 
+use hyper::body::Incoming;
 use hyper::header::{HOST, HeaderMap, HeaderName, HeaderValue, LOCATION, ORIGIN, REFERER, SERVER};
 use hyper::{Response, StatusCode};
 use wakegate_lifecycle::{HostHabit, HostHeader};
 
 use super::headers::ascii;
+use super::webpack;
 use crate::refusal::Refusal;
 use crate::request::Visit;
 
@@ -31,7 +33,7 @@ pub(super) enum Style {
 impl Style {
     /// `is_local_kind` is for what only ever talks to localhost, and `is_safe` for what may be sent twice.
     pub(super) fn choose(visit: &Visit<'_>, is_local_kind: bool, is_safe: bool) -> Self {
-        match (visit.sandbox.record().rules.host_header, visit.sandbox.host_habit(visit.target.host.port)) {
+        match (visit.sandbox.record().rules.host_header, habit(visit)) {
             (HostHeader::Public, _) => Self::Public,
             (HostHeader::Localhost, _) | (_, HostHabit::Localhost) => Self::Localhost,
             _ if is_local_kind => Self::Localhost,
@@ -73,17 +75,20 @@ fn localise(visit: &Visit<'_>, url: Option<&mut HeaderValue>) -> bool {
 }
 
 /// Whether this could be an app's way of refusing a host. Some refuse a WebSocket with no HTTP at all.
-pub(super) fn may_be_refusal(visit: &Visit<'_>, outcome: Result<StatusCode, &Refusal>) -> bool {
+pub(super) fn may_be_refusal(visit: &Visit<'_>, outcome: Result<&Response<Incoming>, &Refusal>) -> bool {
     match outcome {
-        Ok(status) => {
-            matches!(status, StatusCode::BAD_REQUEST | StatusCode::FORBIDDEN | StatusCode::MISDIRECTED_REQUEST)
+        Ok(response) => {
+            matches!(
+                response.status(),
+                StatusCode::BAD_REQUEST | StatusCode::FORBIDDEN | StatusCode::MISDIRECTED_REQUEST
+            ) || webpack::may_be_refusal(response)
         }
         Err(refusal) => visit.target.websocket.is_some() && matches!(refusal, Refusal::BadResponse(_)),
     }
 }
 
 pub(super) fn learn_accepted<B>(visit: &Visit<'_>, response: &Response<B>) {
-    if visit.sandbox.host_habit(visit.target.host.port) == HostHabit::Unknown {
+    if habit(visit) == HostHabit::Unknown {
         // Django's dev server may take any host, but believes no X-Forwarded-Proto, so an https Origin fails its forms.
         let is_django =
             response.headers().get(SERVER).is_some_and(|server| server.as_bytes().starts_with(b"WSGIServer"));
@@ -92,15 +97,24 @@ pub(super) fn learn_accepted<B>(visit: &Visit<'_>, response: &Response<B>) {
 }
 
 pub(super) fn learn_doubt(visit: &Visit<'_>) {
-    let doubts = match visit.sandbox.host_habit(visit.target.host.port) {
+    let doubts = match habit(visit) {
         HostHabit::Public { doubts } => doubts,
         HostHabit::Unknown | HostHabit::Localhost => 0,
     };
     learn(visit, HostHabit::Public { doubts: doubts.saturating_add(1) });
 }
 
+/// `Localhost` is final, so that a request that was already under way cannot undo it.
 pub(super) fn learn(visit: &Visit<'_>, habit: HostHabit) {
-    visit.sandbox.learn_host_habit(visit.target.host.port, habit);
+    visit.sandbox.learn(visit.target.host.port, |habits| {
+        if habits.host != HostHabit::Localhost {
+            habits.host = habit;
+        }
+    });
+}
+
+fn habit(visit: &Visit<'_>) -> HostHabit {
+    visit.sandbox.habits(visit.target.host.port).host
 }
 
 /// Points a redirect at the public origin, if it names the app itself in a way that a visitor cannot reach.

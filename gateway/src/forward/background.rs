@@ -8,9 +8,10 @@ use std::sync::LazyLock;
 use aho_corasick::AhoCorasick;
 use hyper::header::{HeaderMap, HeaderValue, SEC_WEBSOCKET_PROTOCOL, USER_AGENT};
 
+use super::webpack;
 use crate::gate::Pass;
 use crate::request::Visit;
-use crate::target::{Target, has_token};
+use crate::target::has_token;
 
 const HOT_RELOAD_SUBPROTOCOLS: [&str; 2] = ["vite-hmr", "vite-ping"];
 const HOT_RELOAD_PATHS: [&str; 3] = ["/_next/webpack-hmr", "/_next/hmr", "/__webpack_hmr"];
@@ -29,10 +30,13 @@ const BOTS: [&str; 35] = [
 static BOT_FINDER: LazyLock<AhoCorasick> =
     LazyLock::new(|| AhoCorasick::builder().ascii_case_insensitive(true).build(BOTS).expect("a few short words fit"));
 
-pub(super) fn is_hot_reload(target: &Target, headers: &HeaderMap) -> bool {
+pub(super) fn is_hot_reload(visit: &Visit<'_>, headers: &HeaderMap) -> bool {
+    let target = visit.target;
+    // Many apps have a socket of their own at this path.
+    let is_webpacks = || target.path() == webpack::SOCKET_PATH && visit.sandbox.habits(target.host.port).runs_webpack;
     let offers = |name| has_token(headers, &SEC_WEBSOCKET_PROTOCOL, name);
     HOT_RELOAD_PATHS.into_iter().any(|channel| target.path().ends_with(channel))
-        || (target.websocket.is_some() && HOT_RELOAD_SUBPROTOCOLS.into_iter().any(offers))
+        || (target.websocket.is_some() && (HOT_RELOAD_SUBPROTOCOLS.into_iter().any(offers) || is_webpacks()))
 }
 
 /// Whoever has signed in is taken for a person, unless the owner's own lists say otherwise.

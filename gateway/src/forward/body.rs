@@ -11,7 +11,9 @@ use hyper::body::{Body, Frame, Incoming, SizeHint};
 use tokio::time::{Sleep, sleep};
 use wakegate_lifecycle::Lease;
 
+use super::exchange::Line;
 use super::pool::{Pool, Upstream};
+use super::webpack::Bundle;
 use crate::gate::Pass;
 use crate::reply::BodyError;
 
@@ -50,6 +52,7 @@ pub(crate) struct AppBody {
     pass: Pass,
     /// Made only once the body has to wait, which most never do.
     pass_ended: Option<Pin<Box<dyn Future<Output = ()>>>>,
+    bundle: Option<Box<Bundle>>,
     _lease: Option<Lease>,
 }
 
@@ -130,12 +133,22 @@ impl Body for Upload {
 }
 
 impl AppBody {
-    pub(super) fn new(body: Incoming, upstream: Upstream, lease: Option<Lease>, pass: Pass, pool: Rc<Pool>) -> Self {
-        let mut this = Self { body, upstream: Some(upstream), pool, pass, pass_ended: None, _lease: lease };
+    pub(super) fn new(body: Incoming, line: Line, pass: Pass, pool: Rc<Pool>, bundle: Option<Box<Bundle>>) -> Self {
+        let Line { upstream, lease, .. } = line;
+        let mut this = Self { body, upstream: Some(upstream), pool, pass, pass_ended: None, bundle, _lease: lease };
         if this.body.is_end_stream() {
             this.release_upstream();
         }
         this
+    }
+
+    fn mend(&mut self, piece: Bytes) -> Bytes {
+        let Some(bundle) = &mut self.bundle else { return piece };
+        let (piece, changed) = bundle.mend(piece, self.body.is_end_stream());
+        if changed {
+            self.pass.sandbox.learn(bundle.port, |habits| habits.runs_webpack = true);
+        }
+        piece
     }
 
     fn release_upstream(&mut self) {
@@ -161,7 +174,7 @@ impl Body for AppBody {
                 if frame.is_none() || this.body.is_end_stream() {
                     this.release_upstream();
                 }
-                Poll::Ready(frame.map(|frame| Ok(frame?)))
+                Poll::Ready(frame.map(|frame| Ok(frame?.map_data(|piece| this.mend(piece)))))
             }
             Poll::Pending => {
                 let ended = this.pass_ended.get_or_insert_with(|| Box::pin(this.pass.clone().ended()));

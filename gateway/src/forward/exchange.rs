@@ -19,6 +19,9 @@ use crate::request::Visit;
 /// setting this timer never has to wake the runtime.
 const LOOK_AROUND_EVERY: Duration = Duration::from_secs(2);
 
+/// Enough for a stale connection, and then an app that tries its port on two addresses before it opens it.
+const MAX_TRIES: u8 = 4;
+
 pub(super) struct Errand<'a> {
     pub(super) visit: &'a Visit<'a>,
     pub(super) pass: &'a Pass,
@@ -48,8 +51,9 @@ pub(super) struct Line {
 }
 
 impl Errand<'_> {
-    /// An app may close an idle connection just as a request goes out. The request is then sent once more on a new
-    /// connection, but only if it never left, or if it has a `spare` because repeating it is harmless (RFC 9110, 9.2.2).
+    /// An app may close an idle connection just as a request goes out, or its port while it is still starting. The
+    /// request is then sent again on a new connection, but only if it never left, or if it has a `spare` because
+    /// repeating it is harmless (RFC 9110, 9.2.2).
     pub(super) async fn exchange(
         &self,
         mut request: Request<Upload>,
@@ -57,18 +61,23 @@ impl Errand<'_> {
     ) -> Result<(Response<Incoming>, Line), Refusal> {
         let progress = request.body().progress();
         let mut pooled = self.pooled(if spare.is_some() { UPSTREAM_IDLE_TIMEOUT } else { UPSTREAM_FRESH_FOR });
+        let (mut tries, mut held_for) = (0, None);
         loop {
             let (mut line, reused) = match pooled.take() {
                 Some(line) => (line, true),
                 None => (Box::pin(self.connect()).await?, false),
             };
+            tries += 1;
+            let may_retry = (reused || line.held_for.is_some()) && tries < MAX_TRIES;
+            held_for = [held_for, line.held_for].into_iter().flatten().reduce(Duration::saturating_add);
+            line.held_for = held_for;
             // The password may have changed during a wake.
             self.pass.check()?;
             request = match self.response_head(line.upstream.send(request), progress.as_ref()).await? {
                 Ok(response) => return self.pass.check().map(|()| (response, line)),
                 Err(_) if progress.as_ref().is_some_and(Progress::has_stalled) => return Err(Refusal::Stalled),
                 Err(mut failure) => match failure.take_message().or_else(|| spare.map(copy_head)) {
-                    Some(request) if reused && !failure.error().is_parse() => request,
+                    Some(request) if may_retry && !failure.error().is_parse() => request,
                     _ => return Err(explain(failure.error())),
                 },
             };

@@ -9,6 +9,7 @@ mod frames;
 mod headers;
 mod pool;
 mod tunnel;
+mod webpack;
 
 use hyper::body::Incoming;
 use hyper::header::{CONTENT_TYPE, HeaderName};
@@ -39,7 +40,7 @@ pub(crate) async fn to_app(
     if let Some(last_hop) = headers::count_hop(&mut request) {
         return Ok(last_hop);
     }
-    let hot_reload = background::is_hot_reload(visit.target, request.headers());
+    let hot_reload = background::is_hot_reload(visit, request.headers());
     let urgency = if hot_reload || background::is_robot(visit, &pass, request.headers()) {
         Urgency::Background
     } else if visit.wants_page && request.method() == Method::GET {
@@ -64,6 +65,9 @@ pub(crate) async fn to_app(
     let is_safe = request.method().is_safe() && request.body().is_empty();
     let style = Style::choose(visit, hot_reload || protocol == Protocol::H2c, is_safe);
     style.apply(visit, request.headers_mut());
+    if style == Style::Localhost {
+        webpack::ask_for_plain_script(&mut request);
+    }
 
     let errand = Errand { visit, pass: &pass, urgency, protocol, patience };
     let (mut response, line) = send(&errand, request, style).await?;
@@ -88,8 +92,8 @@ pub(crate) async fn to_app(
         }
         _ => {
             let worker = &visit.visitor.worker;
-            let response =
-                response.map(|body| AppBody::new(body, line.upstream, line.lease, pass, worker.pool.clone()));
+            let bundle = webpack::Bundle::of(&response, visit.target.host.port);
+            let response = response.map(|body| AppBody::new(body, line, pass, worker.pool.clone(), bundle));
             Ok(compress::if_worthwhile(response, offer, worker))
         }
     }
@@ -105,7 +109,7 @@ async fn send(
     let spare = (request.method().is_idempotent() && request.body().is_empty()).then(|| copy_head(&request));
     let first = errand.exchange(request, spare.as_ref()).await;
     let is_refusal = |outcome: &Result<(Response<Incoming>, Line), Refusal>| {
-        addressing::may_be_refusal(visit, outcome.as_ref().map(|(response, _)| response.status()))
+        addressing::may_be_refusal(visit, outcome.as_ref().map(|(response, _)| response))
     };
     let Some(mut spare) = spare.filter(|_| style == Style::OnTrial) else { return first };
     if !is_refusal(&first) {

@@ -5,10 +5,12 @@
 //! - `run`: one boot, and waiting for its ports.
 //! - `transition`: every change of state, one at a time.
 //! - `edit`: every other change to the record.
+//! - `habits`: what the gateway has found out about each port's app.
 //! - `timers`: the idle timeout and the maximum runtime.
 
 mod door;
 mod edit;
+mod habits;
 mod run;
 mod timers;
 mod transition;
@@ -27,6 +29,7 @@ use wakegate_agent::protocol::Status;
 use self::door::Door;
 pub use self::door::{Lease, RunId};
 pub use self::edit::NewLink;
+pub use self::habits::{Habits, HostHabit};
 use self::run::Run;
 pub use self::wake::{Connection, Unreachable};
 use crate::sandboxes::Services;
@@ -42,7 +45,7 @@ pub struct Sandbox {
     /// Advances after every change to the record.
     revision: AtomicU64,
     revised: Notify,
-    habits: ArcSwap<Vec<(Port, HostHabit)>>,
+    habits: ArcSwap<Vec<(Port, Habits)>>,
     /// The lifecycle lock. Only its holder writes the record, here and in the store.
     turn: Arc<tokio::sync::Mutex<Version>>,
     held: AtomicUsize,
@@ -64,17 +67,6 @@ struct Volatile {
 /// Tells cheaply whether the record has changed. Take it before reading the record.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Revision(u64);
-
-/// What the gateway has found out about the `Host` that a port's app wants. It lasts across boots, but is not stored.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum HostHabit {
-    Unknown,
-    /// It takes the public name. `doubts` counts the refusals that turned out to have another cause.
-    Public {
-        doubts: u8,
-    },
-    Localhost,
-}
 
 impl Sandbox {
     pub(crate) fn new(record: Record, version: Version, services: Arc<Services>) -> Arc<Self> {
@@ -115,23 +107,6 @@ impl Sandbox {
         self.revision.fetch_add(1, Ordering::Release);
         self.revised.notify_waiters();
         old
-    }
-
-    pub fn host_habit(&self, port: Port) -> HostHabit {
-        self.habits.load().iter().find(|(known, _)| *known == port).map_or(HostHabit::Unknown, |(_, habit)| *habit)
-    }
-
-    /// `Localhost` is final, so that a request that was already under way cannot undo it.
-    pub fn learn_host_habit(&self, port: Port, habit: HostHabit) {
-        self.habits.rcu(|habits| {
-            let mut habits = Vec::clone(habits);
-            match habits.iter_mut().find(|(known, _)| *known == port) {
-                Some((_, HostHabit::Localhost)) => {}
-                Some((_, known)) => *known = habit,
-                None => habits.push((port, habit)),
-            }
-            habits
-        });
     }
 
     /// The agent of the current boot.

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 use wakegate_agent::protocol::{CommandState, Status};
 
 use super::RunId;
@@ -21,6 +21,8 @@ const PROBE_EVERY: Duration = Duration::from_micros(200);
 /// Once a wait has lasted this long, nobody notices a few milliseconds more.
 const RELAXED_AFTER: Duration = Duration::from_secs(3);
 const RELAXED_PROBE_EVERY: Duration = Duration::from_millis(10);
+/// Vite and others open their port once only to see that it is free. The first connection must outlast that.
+const CONFIRM_FOR: Duration = Duration::from_millis(2);
 const DIAGNOSE_EVERY: Duration = Duration::from_millis(100);
 /// How long a request is held for an app that has had its time to start, and so is at best restarting.
 const RESTART_GRACE: Duration = Duration::from_secs(5);
@@ -137,6 +139,8 @@ impl Probe {
             match instance.dial(SocketAddr::new(self.addresses[index], port.get())).await? {
                 Dialled::NotListening => {}
                 Dialled::Foreign => outcome = Dialled::Foreign,
+                Dialled::Open(stream)
+                    if self.finding != Finding::Listening && timeout(CONFIRM_FOR, stream.closed()).await.is_ok() => {}
                 open => {
                     self.addresses.swap(0, index);
                     (self.finding, self.elsewhere_since) = (Finding::Listening, None);

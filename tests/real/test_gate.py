@@ -1,73 +1,16 @@
-"""Real apps and the gateway's own pages, in Chromium."""
+"""The gate and the gateway's own pages, in Chromium."""
 
 import os
 import subprocess
-from pathlib import Path
 
 from playwright.sync_api import expect
+from visitor import PASSWORD, look_at, sign_in
 
-PASSWORD = "correct horse"
 HELLO = "require('http').createServer((_, reply) => reply.end('hello from the app')).listen(3000, '127.0.0.1')"
-
-
-def sign_in(page, password=PASSWORD):
-    page.get_by_label("Password").fill(password)
-    page.get_by_role("button", name="Open preview").click()
 
 
 def inside(preview, script):
     subprocess.run(["docker", "exec", f"wakegate-{preview.id}", "sh", "-c", script], check=True)
-
-
-def look_at(page, name, heading):
-    """Checks that the page fits a phone and a desktop, in light and dark."""
-    expect(page.get_by_role("heading", name=heading)).to_be_visible()
-    backgrounds = set()
-    for width, height in [(360, 640), (1280, 720)]:
-        for scheme in ["light", "dark"]:
-            page.set_viewport_size({"width": width, "height": height})
-            page.emulate_media(color_scheme=scheme)
-            assert page.evaluate("document.documentElement.scrollWidth") <= width
-            backgrounds.add(page.evaluate("getComputedStyle(document.body).backgroundColor"))
-            if folder := os.environ.get("SCREENSHOTS"):
-                page.screenshot(path=Path(folder) / f"{name}-{width}-{scheme}.png")
-    assert len(backgrounds) == 2
-
-
-def test_a_stock_vite_app_hot_reloads_and_comes_back_from_both_depths(gateway, page):
-    preview = gateway.create(image="rig-vite", command="npm run dev", ports=[5173], preview_password=PASSWORD)
-    counter = page.get_by_role("button", name="count is")
-
-    def hot_reload(text):
-        clicked = counter.inner_text()
-        inside(preview, f"sed -i 's|<h1>.*</h1>|<h1>{text}</h1>|' /workspace/src/App.jsx")
-        expect(page.get_by_role("heading", name=text)).to_be_visible()
-        assert counter.inner_text() == clicked, "a full reload would have lost the count"
-
-    def load(navigate):
-        with page.expect_console_message(lambda message: "[vite] connected" in message.text, timeout=60_000):
-            navigate()
-        counter.click()
-        expect(counter).to_contain_text("1")
-
-    assert page.goto(f"{preview.url}/?from=link#part").status == 401
-    load(lambda: sign_in(page))
-    assert page.url == f"{preview.url}/?from=link#part"
-    hot_reload("First edit")
-
-    preview.act("sleep", depth="frozen")
-    assert (preview.show()["depth"], preview.show()["wakes"]) == ("frozen", 0)
-    load(page.reload)
-    hot_reload("After the freeze")
-
-    # The open tab probes for its dev server, and is refused without a wake.
-    with page.expect_console_message(lambda message: "server connection lost" in message.text):
-        preview.act("sleep", depth="stopped")
-    assert (preview.show()["depth"], preview.show()["wakes"]) == ("stopped", 1)
-    load(page.reload)
-    expect(page.get_by_role("heading", name="After the freeze")).to_be_visible()
-    hot_reload("After the stop")
-    assert preview.show()["wakes"] == 2
 
 
 def test_a_visitor_is_led_through_every_page_with_nothing_fetched_from_elsewhere(gateway, page):
@@ -120,7 +63,7 @@ def test_a_sibling_preview_cannot_use_the_visitors_sign_in(gateway, page):
     page.evaluate(add, ["script", victim.url])
     assert page.evaluate("window.leaked") is None
     page.evaluate(add, ["iframe", victim.url])
-    expect(page.frame_locator("iframe").get_by_label("Password")).to_be_visible()
+    expect(page.frame_locator("iframe").get_by_role("link", name="Open in a new tab")).to_be_visible()
 
     post = "(action) => document.body.appendChild(Object.assign(document.createElement('form'), "
     post += "{ action, method: 'post' })).submit()"
@@ -128,6 +71,71 @@ def test_a_sibling_preview_cannot_use_the_visitors_sign_in(gateway, page):
     expect(page.get_by_label("Password")).to_be_visible()
     page.goto(victim.url)
     expect(page.get_by_text("window.leaked")).to_be_visible()
+
+
+def test_a_share_link_opens_once_with_no_password_and_signing_out_ends_it(gateway, browser, page):
+    preview = gateway.create(image="rig-vite", command=["node", "-e", HELLO], ports=[3000], preview_access="links")
+    link = preview.act("preview-link", path="/deep?a=1", single_use=True)
+    page.goto(preview.url)
+    look_at(page, "private", "This preview is private")
+    for _twice in range(2):
+        page.goto(link["url"])
+        expect(page.get_by_text("hello from the app")).to_be_visible()
+        assert page.url == f"{preview.url}/deep?a=1"
+
+    with browser.new_context(java_script_enabled=False) as context:
+        without_scripts = context.new_page()
+        without_scripts.goto(link["url"])
+        look_at(without_scripts, "link", "Opening the preview")
+
+    page.goto(f"{preview.url}/__wakegate/logout")
+    look_at(page, "sign-out", "Sign out of this preview?")
+    page.get_by_role("button", name="Sign out").click()
+    expect(page.get_by_role("heading", name="This preview is private")).to_be_visible()
+    page.goto(link["url"])
+    look_at(page, "dead-link", "This link does not work")
+
+
+def test_a_page_calls_its_other_port_after_one_sign_in(gateway, browser, page):
+    both = f"{HELLO}; {HELLO.replace('3000', '8000')}"
+    preview = gateway.create(
+        image="rig-vite", command=["node", "-e", both], ports=[3000, 8000], preview_password=PASSWORD
+    )
+    api = preview.url.replace("-3000.", "-8000.")
+    call = "(url) => fetch(url, { method: 'PUT', credentials: 'include', headers: { 'X-Custom': '1' } })"
+    call += ".then((answer) => answer.status)"
+    page.goto(f"{preview.url}/deep#part")
+    sign_in(page)
+    expect(page.get_by_text("hello from the app")).to_be_visible()
+    assert (page.url, page.evaluate(call, api)) == (f"{preview.url}/deep#part", 200)
+
+    page.goto(f"{preview.url}/__wakegate/logout")
+    page.get_by_role("button", name="Sign out").click()
+    expect(page.get_by_label("Password")).to_be_visible()
+    assert page.goto(api).status == 401
+
+    with browser.new_context(java_script_enabled=False) as context:
+        without_scripts = context.new_page()
+        without_scripts.goto(preview.url)
+        sign_in(without_scripts)
+        look_at(without_scripts, "relay", "One moment")
+        without_scripts.get_by_role("link", name="Continue").click()
+        expect(without_scripts.get_by_text("hello from the app")).to_be_visible()
+
+
+def test_a_frame_on_an_unlisted_site_offers_a_new_tab_and_spends_no_link(gateway, page, other_site):
+    fields = {"preview_password": PASSWORD, "embed_origins": [other_site.origin("ide.test")]}
+    preview = gateway.create(image="rig-vite", command=["node", "-e", HELLO], ports=[3000], **fields)
+    frame = page.frame_locator("iframe")
+    page.goto(other_site.framing("ide.test", preview.url))
+    sign_in(frame)
+    expect(frame.get_by_text("hello from the app")).to_be_visible()
+
+    page.goto(other_site.framing("stranger.test", preview.act("preview-link", single_use=True)["url"]))
+    look_at(page, "new-tab", "This preview is private", page.frames[1])
+    with page.expect_popup() as tab:
+        frame.get_by_role("link", name="Open in a new tab").click()
+    expect(tab.value.get_by_text("hello from the app")).to_be_visible()
 
 
 def test_the_demos_plain_link_needs_no_trust_and_shows_its_wake(page):

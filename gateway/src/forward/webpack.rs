@@ -1,0 +1,100 @@
+//! Points webpack-dev-server's hot reload at the preview.
+//!
+//! It writes its own port into the bundle, so the browser would dial a port that no preview has. This is the one place
+//! where a body is changed: that port becomes 0, which its client reads as the page's own. The length stays the same,
+//! so offsets and source maps hold.
+
+use bytes::Bytes;
+use hyper::body::{Body, Incoming};
+use hyper::header::{ACCEPT_ENCODING, CONTENT_TYPE, HeaderName, HeaderValue};
+use hyper::{Request, Response};
+use memchr::memmem::Finder;
+use wakegate_lifecycle::Port;
+
+const X_POWERED_BY: HeaderName = HeaderName::from_static("x-powered-by");
+pub(super) const SOCKET_PATH: &str = "/ws";
+
+pub(super) struct Bundle {
+    pub(super) port: Port,
+    own_port: Finder<'static>,
+    pages_port: Vec<u8>,
+    /// The end of the last piece, if a match may begin there.
+    held: Vec<u8>,
+}
+
+fn is_express<B>(response: &Response<B>) -> bool {
+    response.headers().get(X_POWERED_BY).is_some_and(|name| name == "Express")
+}
+
+/// Version 4 refuses a host with a 200.
+pub(super) fn may_be_refusal(response: &Response<Incoming>) -> bool {
+    response.body().size_hint().exact() == Some("Invalid Host header".len() as u64) && is_express(response)
+}
+
+/// A compressed bundle could not be mended. The gateway compresses it afterwards.
+pub(super) fn ask_for_plain_script<B>(request: &mut Request<B>) {
+    if request.uri().path().ends_with(".js") {
+        request.headers_mut().remove(ACCEPT_ENCODING);
+    }
+}
+
+impl Bundle {
+    /// Only a script of known length, so no stream is held back.
+    pub(super) fn of(response: &Response<Incoming>, port: Port) -> Option<Box<Self>> {
+        let is_script = |media_type: &HeaderValue| {
+            [&b"text/javascript"[..], b"application/javascript"].iter().any(|js| media_type.as_bytes().starts_with(js))
+        };
+        let suspect = response.headers().get(CONTENT_TYPE).is_some_and(is_script)
+            && is_express(response)
+            && response.body().size_hint().exact().is_some();
+        suspect.then(|| Box::new(Self::new(port)))
+    }
+
+    fn new(port: Port) -> Self {
+        let settings = |port: &str| format!("&hostname=0.0.0.0&port={port}&pathname=%2Fws&").into_bytes();
+        let digits = port.to_string();
+        Self {
+            port,
+            own_port: Finder::new(&settings(&digits)).into_owned(),
+            pages_port: settings(&format!("{:&<1$}", 0, digits.len())),
+            held: Vec::new(),
+        }
+    }
+
+    /// Returns what to send, and whether it was changed.
+    pub(super) fn mend(&mut self, piece: Bytes, is_last: bool) -> (Bytes, bool) {
+        let mut bytes = if self.held.is_empty() { piece } else { [&self.held, &piece[..]].concat().into() };
+        let matches = Vec::from_iter(self.own_port.find_iter(&bytes));
+        if !matches.is_empty() {
+            let mut changed = Vec::from(bytes);
+            matches.iter().for_each(|&at| changed[at..][..self.pages_port.len()].copy_from_slice(&self.pages_port));
+            bytes = changed.into();
+        }
+        let needle = self.own_port.needle();
+        let begun = (1..needle.len()).rev().find(|&length| !is_last && bytes.ends_with(&needle[..length]));
+        self.held = bytes.split_off(bytes.len() - begun.unwrap_or(0)).into();
+        (bytes, !matches.is_empty())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_servers_own_port_changes_however_the_bundle_is_cut() {
+        let bundle = |port| {
+            format!("a&hostname=0.0.0.0&port={port}&pathname=%2Fws&x;").repeat(2)
+                + "&hostname=0.0.0.0&port=9000&pathname=%2Fws&hostname="
+        };
+        let sent = bundle("8080");
+        for size in 1..=sent.len() {
+            let (mut mender, mut received) = (Bundle::new(Port::new(8080).unwrap()), Vec::new());
+            let mut pieces = sent.as_bytes().chunks(size);
+            while let Some(piece) = pieces.next() {
+                received.extend(mender.mend(Bytes::copy_from_slice(piece), pieces.len() == 0).0);
+            }
+            assert_eq!(String::from_utf8(received).unwrap(), bundle("0&&&"));
+        }
+    }
+}

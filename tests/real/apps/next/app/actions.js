@@ -1,0 +1,5 @@
+"use server";
+
+export async function greet(_, form) {
+  return `The server greets ${form.get("name")}`;
+}

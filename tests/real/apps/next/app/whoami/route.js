@@ -1,0 +1,3 @@
+export function GET({ headers }) {
+  return new Response(`${headers.get("x-forwarded-proto")}://${headers.get("host")}`);
+}
