@@ -101,11 +101,11 @@ fn list<T>(
     items.iter().enumerate().map(check).collect::<Result<_, _>>().map(Some)
 }
 
+/// Visitors' addresses are compared as IPv4 where they can be, so an IPv4-mapped network is too.
 fn network(text: &str) -> Option<IpNet> {
-    text.parse::<IpNet>()
-        .ok()
-        .or_else(|| Some(text.parse::<IpAddr>().ok()?.to_canonical().into()))
-        .map(|network| network.trunc())
+    let typed = text.parse::<IpNet>().ok().or_else(|| Some(text.parse::<IpAddr>().ok()?.into()))?.trunc();
+    let address = typed.addr().to_canonical();
+    IpNet::new(address, typed.prefix_len().checked_sub(if address == typed.addr() { 0 } else { 96 })?).ok()
 }
 
 /// As a browser spells it. It goes into a Content-Security-Policy, so it may hold nothing that means more there.
@@ -143,9 +143,12 @@ mod tests {
         ] {
             assert_eq!(origin(bad), None, "{bad}");
         }
-        for (typed, meant) in
-            [("192.0.2.7", "192.0.2.7/32"), ("192.0.2.7/24", "192.0.2.0/24"), ("2001:DB8::/32", "2001:db8::/32")]
-        {
+        for (typed, meant) in [
+            ("192.0.2.7", "192.0.2.7/32"),
+            ("::ffff:192.0.2.0/120", "192.0.2.0/24"),
+            ("192.0.2.7/24", "192.0.2.0/24"),
+            ("2001:DB8::/32", "2001:db8::/32"),
+        ] {
             assert_eq!(network(typed).unwrap().to_string(), meant);
         }
     }

@@ -4,6 +4,7 @@ mod keys;
 mod link;
 mod password;
 mod pool;
+mod queue;
 mod redirect;
 mod session;
 mod throttle;

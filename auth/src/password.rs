@@ -9,6 +9,7 @@ use secrecy::{ExposeSecret, SecretString};
 use unicode_normalization::UnicodeNormalization;
 
 use crate::keys::{Keys, random_bytes};
+use crate::queue::Queue;
 use crate::session::Fingerprint;
 
 const MIN_CHARS: usize = 8;
@@ -36,8 +37,7 @@ pub struct PasswordHash {
     fingerprint: Fingerprint,
     /// A fast keyed hash of the password, in memory only, once someone has presented it.
     pub(crate) memo: OnceLock<[u8; 32]>,
-    /// Held during a slow check, so that a crowd with the same password needs only one.
-    pub(crate) turn: tokio::sync::Mutex<()>,
+    pub(crate) queue: Queue,
 }
 
 impl Password {
@@ -81,7 +81,7 @@ impl ExposeSecret<str> for Password {
 impl PasswordHash {
     pub fn from_stored(encoded: String, hint: String) -> Self {
         let fingerprint = Fingerprint::of(encoded.as_bytes());
-        Self { encoded, hint, fingerprint, memo: OnceLock::new(), turn: tokio::sync::Mutex::new(()) }
+        Self { encoded, hint, fingerprint, memo: OnceLock::new(), queue: Queue::default() }
     }
 
     /// The key's id, then the PHC string.

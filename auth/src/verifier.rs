@@ -63,32 +63,49 @@ impl Verifier {
     /// for a guesser at the same address. May be cancelled.
     pub async fn verify(&self, hash: &Arc<PasswordHash>, attempt: &Attempt<'_>) -> Result<(), Denied> {
         let guesser = attempt.guesser();
-        let _turn = match hash.memo.get() {
-            None => Some(hash.turn.lock().await),
-            Some(_) => None,
-        };
         self.throttle.check(guesser).map_err(Denied::Throttled)?;
         let Ok(password) = Password::new(attempt.text) else {
             self.throttle.count_failure(guesser);
             return Err(Denied::Wrong);
         };
         let digest = mac(&self.keys.memo, &[&attempt.sandbox, password.expose_secret().as_bytes()]);
-        if let Some(memo) = hash.memo.get() {
-            if same_secret(memo, &digest) {
-                return Ok(());
+        let mut is_counted = false;
+        let is_right = match hash.memo.get() {
+            Some(memo) => same_secret(memo, &digest),
+            None => {
+                let verdict = hash.queue.join(digest).ok_or(Denied::Busy)?;
+                let check = async || {
+                    is_counted = true;
+                    self.check_slowly(hash, password, digest, guesser).await
+                };
+                *verdict.get_or_try_init(check).await?
             }
+        };
+        if !is_right && !is_counted {
+            self.throttle.check(guesser).map_err(Denied::Throttled)?;
             self.throttle.count_failure(guesser);
-            return Err(Denied::Wrong);
         }
+        if is_right { Ok(()) } else { Err(Denied::Wrong) }
+    }
+
+    async fn check_slowly(
+        &self,
+        hash: &Arc<PasswordHash>,
+        password: Password,
+        digest: [u8; 32],
+        guesser: Guesser,
+    ) -> Result<bool, Denied> {
+        let _turn = hash.queue.turn.lock().await;
+        self.throttle.check(guesser).map_err(Denied::Throttled)?;
         // Counted beforehand, so that hanging up early buys no free hashing.
         self.throttle.count_failure(guesser);
         let (keys, stored) = (self.keys.clone(), hash.clone());
-        if !self.pool.run(move || stored.matches(&password, &keys)).await.ok_or(Denied::Busy)? {
-            return Err(Denied::Wrong);
+        let is_right = self.pool.run(move || stored.matches(&password, &keys)).await.ok_or(Denied::Busy)?;
+        if is_right {
+            self.throttle.forgive(guesser);
+            hash.memo.get_or_init(|| digest);
         }
-        self.throttle.forgive(guesser);
-        hash.memo.get_or_init(|| digest);
-        Ok(())
+        Ok(is_right)
     }
 }
 
@@ -122,6 +139,22 @@ mod tests {
     #[tokio::test]
     async fn a_crowd_with_the_right_password_all_pass() {
         let (verifier, hash) = gate().await;
+        assert!(crowd(&verifier, &hash, "right-password").await.iter().all(Result::is_ok));
+    }
+
+    #[tokio::test]
+    async fn guesses_from_many_addresses_wait_in_a_short_queue() {
+        let (verifier, hash) = gate().await;
+        let mut tries = tokio::task::JoinSet::new();
+        for number in 0..200 {
+            let (verifier, hash, text) = (verifier.clone(), hash.clone(), format!("guess number {number}"));
+            let visitor = [192, 0, 2, number].into();
+            tries.spawn(
+                async move { verifier.verify(&hash, &Attempt { sandbox: [1; 16], visitor, text: &text }).await },
+            );
+        }
+        let outcomes = tries.join_all().await;
+        assert!(outcomes.iter().filter(|outcome| **outcome == Err(Denied::Busy)).count() >= 160);
         assert!(crowd(&verifier, &hash, "right-password").await.iter().all(Result::is_ok));
     }
 

@@ -25,6 +25,8 @@ pub struct Limits {
     pub tunnel_idle: Duration,
 }
 
+/// Any other number makes hyper allocate for every message.
+pub(crate) const HYPERS_OWN_MAX_HEADERS: usize = 100;
 pub(crate) const CANCEL_WINDOW: Duration = Duration::from_secs(10);
 /// The connection's window has room for every stream's, so that uploads held for a wake cannot stall the others.
 pub(crate) const H2_STREAM_WINDOW: u32 = 256 << 10;

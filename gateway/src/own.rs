@@ -38,7 +38,7 @@ pub(crate) async fn answer(visit: &Visit<'_>, request: Request<Incoming>) -> Res
             Ok(pages::bare(StatusCode::NO_CONTENT, []))
         }
         STATUS => {
-            gate::check(visit, request.method(), request.headers()).await?;
+            gate::check_credentials(visit, request.method(), request.headers()).await?;
             let state = visit.sandbox.record().state;
             Ok(text(
                 "application/json",

@@ -40,6 +40,25 @@ async fn an_app_that_refuses_its_public_name_is_localhost_from_then_on() {
 
     let (refused, third) = tokio::join!(client.get("/secret"), app.answer("403 Forbidden", "Not yours"));
     assert!(third.contains(&host("localhost:")) && refused.text() == "Not yours");
+
+    preview.act("restart").await;
+    assert!(tokio::join!(client.get("/"), app.answer("200 OK", "")).1.contains(&host(preview.authority())));
+}
+
+#[tokio::test]
+async fn the_ordinary_errors_of_an_app_that_takes_its_public_name_change_nothing() {
+    let server = Server::start(Driver::Process);
+    let (preview, app) = server.create_puppet().await;
+    let mut client = preview.connect(Protocol::H2).await;
+    for answers in [&["200 OK"][..], &["400 Bad Request"], &["403 Forbidden", "429 Too Many Requests"], &["200 OK"]] {
+        let play = async {
+            assert!(app.answer(answers[0], "").await.contains(&format!("\r\nhost: {}", preview.authority())));
+            for again in &answers[1..] {
+                app.answer(again, "").await;
+            }
+        };
+        assert_eq!(tokio::join!(client.get("/"), play).0.status.to_string(), answers[answers.len() - 1][..3]);
+    }
 }
 
 #[tokio::test]

@@ -64,7 +64,14 @@ async fn a_link_runs_out_with_its_cookies_and_sockets_and_lasts_at_most_ninety_d
     let short = new_link(&preview, json!({ "ttl_seconds": 3 })).await;
     redeem(&mut guest, &short).await;
     let mut socket = guest.websocket("/ws", &[]).await.unwrap();
+    // The app is always ahead of this reader, so the download never has to wait for it.
+    let mut download = guest.start("GET", "/endless", &[], "").await.into_body();
     assert_eq!(socket.receive().await, None);
+    let mut bytes_after = 0;
+    while let Ok(Some(piece)) = text_body(&mut download).await {
+        bytes_after += piece.len();
+        assert!(bytes_after < 4 << 20);
+    }
     eventually("the cookie has run out", async || guest.get("/hello").await.status == 401).await;
     assert_eq!(redeem(&mut guest, &short).await.status, 401);
     assert_eq!(preview.api("GET", "/preview-link", Value::Null).await.json()["links"].as_array().unwrap().len(), 1);
@@ -135,6 +142,7 @@ async fn the_access_mode_decides_what_counts() {
         preview.api("PUT", "/preview-access", body).await.assert_error(400, message);
     }
     let open = server.create(json!({})).await;
+    assert_eq!(open.get("/__wakegate/login?grant=1&next=/a").await.header("location"), "/a#", "drops a link's secret");
     open.api("PUT", "/preview-access", json!({ "access": "password" })).await.assert_error(400, "password");
 }
 
@@ -167,6 +175,8 @@ async fn only_listed_and_unambiguous_paths_are_public() {
     }
     assert_eq!(preview.state().await, "sleeping frozen");
     assert_eq!(stranger.call("POST", "/hooks/push?to=../x", &[], "event").await.json()["length"], 5);
+    preview.set_access(json!({ "public_paths": ["/*"] })).await;
+    assert_eq!(stranger.get("/__wakegate/status").await.status, 401);
 }
 
 #[tokio::test]
@@ -196,6 +206,13 @@ async fn one_sign_in_and_one_sign_out_serve_all_of_a_sandboxs_ports() {
         assert_eq!(preflight.header("access-control-allow-origin"), if status == 204 { origin } else { "" });
     }
     assert_eq!(preview.state().await, "sleeping frozen");
+    let back =
+        format!("/respond?status=302&location=http://localhost:{}/back&access-control-expose-headers=*", ports[0]);
+    let redirect = api.call("GET", &back, &own, "").await;
+    assert_eq!(redirect.header("location"), format!("{}/back", preview.origin));
+    assert!(redirect.header("access-control-expose-headers").contains("location"));
+    let undeclared = api.call("GET", "/respond?location=http://localhost:1/", &own, "").await;
+    assert_eq!(undeclared.header("location"), "http://localhost:1/");
     let called = api.call("PUT", "/", &own, "").await;
     assert_eq!((called.status, called.header("access-control-allow-credentials")), (200, "true"));
 

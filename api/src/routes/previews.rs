@@ -65,7 +65,8 @@ async fn add_link(
 ) -> Answer<Json<Value>> {
     fields.allow_only(&["port", "path", "ttl_seconds", "single_use"])?;
     let first_port = sandbox.record().ports.first().copied();
-    let port = fields.take("port", "from 1 to 65535")?.or(first_port).ok_or_else(|| ApiError::required("port"))?;
+    let port =
+        fields.take("port", "a number from 1 to 65535")?.or(first_port).ok_or_else(|| ApiError::required("port"))?;
     let is_local = |path: String| wakegate_auth::is_local_path(&path).then_some(path);
     let path =
         fields.take_if("path", "a path on the preview, such as /docs", is_local)?.unwrap_or_else(|| "/".to_owned());

@@ -6,8 +6,9 @@
 
 use hyper::body::Incoming;
 use hyper::header::{HOST, HeaderMap, HeaderName, HeaderValue, LOCATION, ORIGIN, REFERER, SERVER};
+use hyper::http::uri::Authority;
 use hyper::{Response, StatusCode};
-use wakegate_lifecycle::{HostHabit, HostHeader};
+use wakegate_lifecycle::{HostHabit, HostHeader, Port, PreviewHost};
 
 use super::headers::ascii;
 use super::webpack;
@@ -33,13 +34,15 @@ pub(super) enum Style {
 impl Style {
     /// `is_local_kind` is for what only ever talks to localhost, and `is_safe` for what may be sent twice.
     pub(super) fn choose(visit: &Visit<'_>, is_local_kind: bool, is_safe: bool) -> Self {
-        match (visit.sandbox.record().rules.host_header, habit(visit)) {
+        let habits = visit.sandbox.habits(visit.target.host.port);
+        match (visit.sandbox.record().rules.host_header, habits.host) {
             (HostHeader::Public, _) => Self::Public,
             (HostHeader::Localhost, _) | (_, HostHabit::Localhost) => Self::Localhost,
             _ if is_local_kind => Self::Localhost,
-            (_, HostHabit::Unknown | HostHabit::Public { doubts: ..MAX_DOUBTS }) if is_safe => Self::OnTrial,
+            _ if habits.doubts >= MAX_DOUBTS => Self::Public,
+            _ if is_safe => Self::OnTrial,
             (_, HostHabit::Unknown) => Self::Cautious,
-            (_, HostHabit::Public { .. }) => Self::Public,
+            (_, HostHabit::Public) => Self::Public,
         }
     }
 
@@ -77,12 +80,14 @@ fn localise(visit: &Visit<'_>, url: Option<&mut HeaderValue>) -> bool {
 /// Whether this could be an app's way of refusing a host. Some refuse a WebSocket with no HTTP at all.
 pub(super) fn may_be_refusal(visit: &Visit<'_>, outcome: Result<&Response<Incoming>, &Refusal>) -> bool {
     match outcome {
-        Ok(response) => {
-            matches!(
-                response.status(),
-                StatusCode::BAD_REQUEST | StatusCode::FORBIDDEN | StatusCode::MISDIRECTED_REQUEST
-            ) || webpack::may_be_refusal(response)
-        }
+        // Next.js refuses a host for some paths only. Those that say it with a 400 or a 200 refuse it for all.
+        Ok(response) => match response.status() {
+            StatusCode::FORBIDDEN | StatusCode::MISDIRECTED_REQUEST => true,
+            status => {
+                (status == StatusCode::BAD_REQUEST || webpack::may_be_refusal(response))
+                    && habit(visit) != HostHabit::Public
+            }
+        },
         Err(refusal) => visit.target.websocket.is_some() && matches!(refusal, Refusal::BadResponse(_)),
     }
 }
@@ -92,23 +97,30 @@ pub(super) fn learn_accepted<B>(visit: &Visit<'_>, response: &Response<B>) {
         // Django's dev server may take any host, but believes no X-Forwarded-Proto, so an https Origin fails its forms.
         let is_django =
             response.headers().get(SERVER).is_some_and(|server| server.as_bytes().starts_with(b"WSGIServer"));
-        learn(visit, if is_django { HostHabit::Localhost } else { HostHabit::Public { doubts: 0 } });
+        learn(visit, if is_django { HostHabit::Localhost } else { HostHabit::Public });
     }
 }
 
-pub(super) fn learn_doubt(visit: &Visit<'_>) {
-    let doubts = match habit(visit) {
-        HostHabit::Public { doubts } => doubts,
-        HostHabit::Unknown | HostHabit::Localhost => 0,
-    };
-    learn(visit, HostHabit::Public { doubts: doubts.saturating_add(1) });
+/// From the answer to localhost, after a refusal of the public name. An app that has taken that name before must now
+/// succeed, or any other error would count as a cure.
+pub(super) fn learn_from_second_try(visit: &Visit<'_>, outcome: Result<&Response<Incoming>, &Refusal>) {
+    let still_fails = |response: &Response<Incoming>| response.status().as_u16() >= 400;
+    if may_be_refusal(visit, outcome) || (habit(visit) == HostHabit::Public && outcome.is_ok_and(still_fails)) {
+        visit.sandbox.learn(visit.target.host.port, |habits| habits.doubts = habits.doubts.saturating_add(1));
+    } else if outcome.is_ok() {
+        learn(visit, HostHabit::Localhost);
+    }
 }
 
 /// `Localhost` is final, so that a request that was already under way cannot undo it.
-pub(super) fn learn(visit: &Visit<'_>, habit: HostHabit) {
-    visit.sandbox.learn(visit.target.host.port, |habits| {
+pub(super) fn learn(visit: &Visit<'_>, found: HostHabit) {
+    let PreviewHost { sandbox, port } = visit.target.host;
+    if found == HostHabit::Localhost && habit(visit) != found {
+        tracing::info!(?sandbox, port, "addressing this app as localhost from now on");
+    }
+    visit.sandbox.learn(port, |habits| {
         if habits.host != HostHabit::Localhost {
-            habits.host = habit;
+            habits.host = found;
         }
     });
 }
@@ -117,26 +129,27 @@ fn habit(visit: &Visit<'_>) -> HostHabit {
     visit.sandbox.habits(visit.target.host.port).host
 }
 
-/// Points a redirect at the public origin, if it names the app itself in a way that a visitor cannot reach.
+/// Points a redirect at the public origin, if it names one of the sandbox's ports in a way that a visitor cannot reach.
 pub(super) fn publish_redirect(visit: &Visit<'_>, headers: &mut HeaderMap) {
     let Some(location) = headers.get_mut(LOCATION) else { return };
-    let public = visit.target.authority.as_bytes();
-    if let Some(rest) = after_own_origin(location.as_bytes(), public, visit.target.host.port.get())
-        && let Ok(fixed) =
-            HeaderValue::from_bytes(&[visit.visitor.scheme().as_str().as_bytes(), b"://", public, rest].concat())
+    let (target, Some((authority, rest))) = (visit.target, split_url(location.as_bytes())) else { return };
+    let Some(port) = port_meant(authority, target.authority.as_bytes(), target.host.port) else { return };
+    let origin = target.origin_of(PreviewHost { port, ..target.host }, visit.visitor.scheme());
+    if visit.sandbox.record().ports.contains(&port)
+        && let Ok(fixed) = HeaderValue::from_bytes(&[origin.as_bytes(), rest].concat())
     {
         *location = fixed;
     }
 }
 
-/// The app's internal address counts, and so does its public name with the wrong scheme or port.
-fn after_own_origin<'a>(url: &'a [u8], public: &[u8], port: u16) -> Option<&'a [u8]> {
-    let name_of =
-        |authority: &[u8]| authority.split(|byte| *byte == b':').next().unwrap_or_default().to_ascii_lowercase();
-    let (authority, rest) = split_url(url)?;
-    let internal_host = authority.strip_suffix(format!(":{port}").as_bytes()).or((port == 80).then_some(authority));
-    let is_internal = matches!(internal_host, Some(b"localhost" | b"127.0.0.1" | b"0.0.0.0" | b"[::1]" | b"[::]"));
-    (is_internal || (name_of(authority) == name_of(public) && !authority.contains(&b'@'))).then_some(rest)
+/// An internal address means its port, and the public name means the app's own, whatever port it comes with.
+fn port_meant(authority: &[u8], public: &[u8], own: Port) -> Option<Port> {
+    let (authority, public) = (Authority::try_from(authority).ok()?, Authority::try_from(public).ok()?);
+    let is_named = |name: &str| authority.host().eq_ignore_ascii_case(name) && !authority.as_str().contains('@');
+    if ["localhost", "127.0.0.1", "0.0.0.0", "[::1]", "[::]"].into_iter().any(is_named) {
+        return Port::new(authority.port_u16().unwrap_or(80));
+    }
+    is_named(public.host()).then_some(own)
 }
 
 /// The authority, and all that follows it.
@@ -151,19 +164,20 @@ mod tests {
 
     #[test]
     fn only_a_redirect_to_the_app_itself_is_rewritten() {
-        for (url, port, rest) in [
-            ("http://localhost:3000/a?b", 3000, Some("/a?b")),
-            ("https://[::1]:3000", 3000, Some("")),
-            ("http://localhost/a", 80, Some("/a")),
-            ("http://app.test:3000/dir/", 3000, Some("/dir/")),
-            ("http://app.test.evil.test/", 3000, None),
-            ("http://app.test:1@evil.test/", 3000, None),
-            ("http://localhost:30001/", 3000, None),
-            ("http://localhost:3000@evil.test/", 3000, None),
-            ("http://localhost/", 3000, None),
-            ("/localhost:3000", 3000, None),
+        for (url, meant) in [
+            ("http://LocalHost:3000/a?b", Some((3000, "/a?b"))),
+            ("https://[::1]:8000", Some((8000, ""))),
+            ("http://localhost/a", Some((80, "/a"))),
+            ("http://app.test:1/dir/", Some((3000, "/dir/"))),
+            ("http://app.test.evil.test/", None),
+            ("http://app.test:1@evil.test/", None),
+            ("http://localhost:3000@evil.test/", None),
+            ("/localhost:3000", None),
         ] {
-            assert_eq!(after_own_origin(url.as_bytes(), b"app.test:8443", port), rest.map(str::as_bytes), "{url}");
+            let found = split_url(url.as_bytes()).and_then(|(authority, rest)| {
+                Some((port_meant(authority, b"app.test:8443", Port::new(3000).unwrap())?.get(), rest))
+            });
+            assert_eq!(found, meant.map(|(port, rest)| (port, rest.as_bytes())), "{url}");
         }
     }
 }

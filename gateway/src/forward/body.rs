@@ -165,7 +165,7 @@ impl Body for AppBody {
     fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, BodyError>>> {
         let this = self.get_mut();
         let access_ended = || Poll::Ready(Some(Err("the visitor's access has ended".into())));
-        if this.pass.check().is_err() {
+        if this.pass.check().is_err() || this.pass.has_run_out() {
             return access_ended();
         }
         match Pin::new(&mut this.body).poll_frame(cx) {

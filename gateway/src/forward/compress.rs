@@ -127,10 +127,9 @@ fn may_compress(status: StatusCode, headers: &HeaderMap) -> bool {
         media_type.len().checked_sub(suffix.len()).is_some_and(|at| media_type[at..].eq_ignore_ascii_case(suffix))
     };
     let is_asset = ["/html", "/css", "/javascript", "/svg+xml", "/wasm"].into_iter().any(ends);
+    let is_text = || media_type.get(..5).is_some_and(|kind| kind.eq_ignore_ascii_case("text/"));
     // An event stream stays open for hours, and would hold a compressor for a few bytes at a time.
-    let is_data = || {
-        ["json", "/xml", "+xml"].into_iter().any(ends) || (media_type.starts_with("text/") && !ends("/event-stream"))
-    };
+    let is_data = || ["json", "/xml", "+xml"].into_iter().any(ends) || (is_text() && !ends("/event-stream"));
     // A client may send a data document's tag back in If-Match, where a weakened one never matches.
     (is_asset || (is_data() && !headers.get(ETAG).is_some_and(is_strong)))
         && status != StatusCode::PARTIAL_CONTENT

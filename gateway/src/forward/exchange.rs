@@ -159,7 +159,7 @@ fn explain(error: &hyper::Error) -> Refusal {
     if error.is_user() {
         Refusal::Malformed("The request's body did not arrive whole.")
     } else if error.is_parse_too_large() {
-        Refusal::BadResponse("The head of its response is too large.")
+        Refusal::BadResponse("The head of its response is too large, or has too many headers.")
     } else if error.is_parse() {
         Refusal::BadResponse("Its response is not valid HTTP.")
     } else {

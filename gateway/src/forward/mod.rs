@@ -108,11 +108,8 @@ async fn send(
     let visit = errand.visit;
     let spare = (request.method().is_idempotent() && request.body().is_empty()).then(|| copy_head(&request));
     let first = errand.exchange(request, spare.as_ref()).await;
-    let is_refusal = |outcome: &Result<(Response<Incoming>, Line), Refusal>| {
-        addressing::may_be_refusal(visit, outcome.as_ref().map(|(response, _)| response))
-    };
     let Some(mut spare) = spare.filter(|_| style == Style::OnTrial) else { return first };
-    if !is_refusal(&first) {
+    if !addressing::may_be_refusal(visit, first.as_ref().map(|(response, _)| response)) {
         return first.inspect(|(response, _)| addressing::learn_accepted(visit, response));
     }
 
@@ -120,11 +117,7 @@ async fn send(
     // The first connection is given up, because an app that serves one at a time would never get to the second.
     let held_for = first.ok().and_then(|(_, line)| line.held_for);
     let second = Box::pin(errand.exchange(copy_head(&spare), Some(&spare))).await;
-    if is_refusal(&second) {
-        addressing::learn_doubt(visit);
-    } else if second.is_ok() {
-        addressing::learn(visit, HostHabit::Localhost);
-    }
+    addressing::learn_from_second_try(visit, second.as_ref().map(|(response, _)| response));
     second.map(|(response, line)| (response, Line { held_for, ..line }))
 }
 

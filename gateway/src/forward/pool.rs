@@ -16,7 +16,9 @@ use wakegate_lifecycle::backend::Stream;
 use wakegate_lifecycle::{PreviewHost, RunId};
 
 use super::body::Upload;
-use crate::limits::{BODY_BUFFER, H2_STREAM_WINDOW, Limits, MAX_IDLE_UPSTREAMS, UPSTREAM_IDLE_TIMEOUT};
+use crate::limits::{
+    BODY_BUFFER, H2_STREAM_WINDOW, HYPERS_OWN_MAX_HEADERS, Limits, MAX_IDLE_UPSTREAMS, UPSTREAM_IDLE_TIMEOUT,
+};
 
 const SWEEP_EVERY: Duration = Duration::from_secs(1);
 
@@ -61,6 +63,9 @@ impl Upstream {
         let sender = match destination.protocol {
             Protocol::Http1 => {
                 let mut builder = http1::Builder::new();
+                if limits.headers != HYPERS_OWN_MAX_HEADERS {
+                    builder.max_headers(limits.headers);
+                }
                 // A proxy must mend these two old forms, not refuse them (RFC 9112, 5.1 and 5.2).
                 builder
                     .allow_spaces_after_header_name_in_responses(true)

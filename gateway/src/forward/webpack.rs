@@ -28,7 +28,8 @@ fn is_express<B>(response: &Response<B>) -> bool {
 
 /// Version 4 refuses a host with a 200.
 pub(super) fn may_be_refusal(response: &Response<Incoming>) -> bool {
-    response.body().size_hint().exact() == Some("Invalid Host header".len() as u64) && is_express(response)
+    let is_html = || response.headers().get(CONTENT_TYPE).is_none_or(|name| name.as_bytes().starts_with(b"text/html"));
+    response.body().size_hint().exact() == Some("Invalid Host header".len() as u64) && is_express(response) && is_html()
 }
 
 /// A compressed bundle could not be mended. The gateway compresses it afterwards.

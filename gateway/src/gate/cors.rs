@@ -6,14 +6,15 @@
 
 use hyper::header::{
     ACCESS_CONTROL_ALLOW_CREDENTIALS, ACCESS_CONTROL_ALLOW_HEADERS, ACCESS_CONTROL_ALLOW_METHODS,
-    ACCESS_CONTROL_ALLOW_ORIGIN, ACCESS_CONTROL_MAX_AGE, ACCESS_CONTROL_REQUEST_HEADERS, ACCESS_CONTROL_REQUEST_METHOD,
-    HeaderMap, HeaderValue, ORIGIN, VARY,
+    ACCESS_CONTROL_ALLOW_ORIGIN, ACCESS_CONTROL_EXPOSE_HEADERS, ACCESS_CONTROL_MAX_AGE, ACCESS_CONTROL_REQUEST_HEADERS,
+    ACCESS_CONTROL_REQUEST_METHOD, HeaderMap, HeaderName, HeaderValue, ORIGIN, VARY,
 };
 use hyper::{Method, Request, Response, StatusCode};
 
 use crate::pages;
 use crate::reply::Reply;
 use crate::request::Visit;
+use crate::target::has_token;
 
 const PREFLIGHT_CACHE_SECONDS: u32 = 600;
 
@@ -39,6 +40,12 @@ pub(crate) fn answer_preflight<B>(request: &Request<B>) -> Option<Response<Reply
 pub(crate) fn allow(mut response: Response<Reply>, origin: Option<HeaderValue>) -> Response<Reply> {
     if let Some(origin) = origin {
         let headers = response.headers_mut();
+        // With credentials, a browser takes `*` for a name.
+        if has_token(headers, &ACCESS_CONTROL_EXPOSE_HEADERS, "*")
+            && let Ok(all) = Vec::from_iter(headers.keys().map(HeaderName::as_str)).join(", ").try_into()
+        {
+            headers.insert(ACCESS_CONTROL_EXPOSE_HEADERS, all);
+        }
         headers.insert(ACCESS_CONTROL_ALLOW_ORIGIN, origin);
         headers.insert(ACCESS_CONTROL_ALLOW_CREDENTIALS, HeaderValue::from_static("true"));
         headers.append(VARY, HeaderValue::from_static("Origin"));

@@ -32,11 +32,13 @@ pub(crate) async fn login(visit: &Visit<'_>, request: Request<Incoming>) -> Resu
     let next = field(&form, "next").or_else(|| field(query, "next")).filter(|next| is_local_path(next));
     let next = next.as_deref().unwrap_or("/");
 
+    let for_link = field(query, "grant").is_some();
     if visit.sandbox.record().gate.access() == Access::Public {
-        return Ok(see_other(next));
+        // A browser keeps the old fragment unless it is given another, and that one has the link's secret.
+        return Ok(see_other(&format!("{next}{}", if for_link && !next.contains('#') { "#" } else { "" })));
     }
     if head.method != Method::POST {
-        return Ok(show_form(visit, field(query, "grant").is_some(), next));
+        return Ok(show_form(visit, for_link, next));
     }
     // Another site could otherwise use up its visitors' tries, or guess from their addresses.
     if !provenance::is_trusted(visit, &head.method, &head.headers) {

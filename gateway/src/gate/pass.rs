@@ -85,6 +85,10 @@ impl Pass {
         Ok(())
     }
 
+    pub(crate) fn has_run_out(&self) -> bool {
+        matches!(&self.grant, Grant::Proved(proof) if proof.remaining().is_zero())
+    }
+
     /// Completes when it is revoked, or the sign-in behind it runs out.
     pub(crate) async fn ended(self) {
         let revoked = async {

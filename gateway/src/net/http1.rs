@@ -14,10 +14,7 @@ use tokio::time::{Sleep, sleep};
 
 use super::Visitor;
 use super::connection::{drive, service};
-use crate::limits::{BODY_BUFFER, CLOSE_TIMEOUT};
-
-/// Any other number makes hyper allocate for every request.
-const HYPERS_OWN_MAX_HEADERS: usize = 100;
+use crate::limits::{BODY_BUFFER, CLOSE_TIMEOUT, HYPERS_OWN_MAX_HEADERS};
 
 pub(super) async fn serve(stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static, visitor: Rc<Visitor>) {
     let limits = &visitor.gateway().limits;

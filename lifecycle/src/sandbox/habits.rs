@@ -1,4 +1,4 @@
-//! What the gateway has found out about the app on each port. It lasts across boots, but is not stored.
+//! What the gateway has found out about the app on each port. It lasts through sleep, but is not stored.
 
 use super::Sandbox;
 use crate::Port;
@@ -6,6 +6,8 @@ use crate::Port;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Habits {
     pub host: HostHabit,
+    /// How many refusals of the public name turned out to have another cause.
+    pub doubts: u8,
     pub runs_webpack: bool,
 }
 
@@ -14,16 +16,18 @@ pub struct Habits {
 pub enum HostHabit {
     #[default]
     Unknown,
-    /// It takes the public name. `doubts` counts the refusals that turned out to have another cause.
-    Public {
-        doubts: u8,
-    },
+    /// It has taken the public name at least once.
+    Public,
     Localhost,
 }
 
 impl Sandbox {
     pub fn habits(&self, port: Port) -> Habits {
         self.habits.load().iter().find(|(known, _)| *known == port).map(|(_, habits)| *habits).unwrap_or_default()
+    }
+
+    pub(super) fn forget_habits(&self) {
+        self.habits.store(Default::default());
     }
 
     pub fn learn(&self, port: Port, change: impl Fn(&mut Habits)) {

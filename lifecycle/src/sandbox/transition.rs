@@ -31,6 +31,9 @@ impl Sandbox {
         self.detached(async move {
             let mut version = sandbox.turn.lock().await;
             sandbox.apply(&mut version, Event::Owner(action)).await?;
+            if action == Action::Restart {
+                sandbox.forget_habits();
+            }
             if matches!(action, Action::Resume | Action::Restart) {
                 sandbox.touch();
             }
