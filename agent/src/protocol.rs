@@ -18,6 +18,9 @@ pub const VERSION: u32 = 1;
 /// The socket's name, in the folder that the agent is started with.
 pub const SOCKET_NAME: &str = "agent.sock";
 
+/// The variable that names the sandbox to its command, and so marks the command's processes.
+pub const ID_VARIABLE: &str = "WAKEGATE_SANDBOX_ID";
+
 /// Holds a [`Launch`] as large as the API's largest body.
 pub const MAX_REQUEST_BYTES: u32 = 4 << 20;
 
@@ -94,6 +97,9 @@ pub struct Status {
     pub processes: usize,
     /// The CPU time that they have used.
     pub cpu_time: Duration,
+    /// How many processes were started from outside, as by `docker exec`. A boot would not bring those back.
+    #[serde(default)]
+    pub guests: usize,
     pub listeners: Vec<Listener>,
     pub log_tail: String,
 }
@@ -132,7 +138,7 @@ impl Status {
             }
             CommandState::Absent | CommandState::Running => CommandState::Absent,
         };
-        Self { command, processes: 0, listeners: Vec::new(), ..self }
+        Self { command, processes: 0, guests: 0, listeners: Vec::new(), ..self }
     }
 
     /// The listening ports, sorted, each once.

@@ -27,6 +27,8 @@ pub(crate) struct SandboxView {
     status: &'static str,
     state: &'static str,
     depth: Option<&'static str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    released_bytes: Option<u64>,
     wakes: u32,
     lifecycle: &'static str,
     backend: String,
@@ -98,6 +100,7 @@ impl SandboxView {
             },
             state: record.state.name(),
             depth: record.state.depth().map(Depth::as_str),
+            released_bytes: sandbox.released_bytes(),
             wakes: record.wakes,
             lifecycle: record.class.as_str(),
             backend: record.backend.clone(),

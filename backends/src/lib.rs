@@ -1,8 +1,10 @@
 //! The drivers that run sandboxes. Each implements `wakegate_lifecycle::backend::Backend`, and passes the contract
 //! suite in `tests/e2e/contract.rs`.
 
+mod cgroup;
 pub mod docker;
 mod folders;
+pub mod memory;
 pub mod process;
 
 pub use folders::Folders;

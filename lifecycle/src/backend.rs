@@ -62,6 +62,16 @@ pub trait Instance: Send + Sync {
 
     async fn thaw(&self) -> Result<()>;
 
+    /// Refuses, with the reason, if `page_out` could not work now.
+    fn check_page_out(&self) -> Result<()> {
+        Err(BackendError::no_page_out("this sandbox's backend cannot move memory to swap"))
+    }
+
+    /// Releases the memory of a frozen sandbox, and returns how many bytes that freed. May be cancelled.
+    async fn page_out(&self) -> Result<u64> {
+        self.check_page_out().map(|()| 0)
+    }
+
     /// One quick try at an address as the sandbox sees it. The stream belongs to the calling runtime, and the call
     /// may be cancelled.
     async fn dial(&self, address: SocketAddr) -> Result<Dialled>;
@@ -111,6 +121,12 @@ pub enum BackendError {
     Agent(#[from] AgentError),
     #[error(transparent)]
     Io(#[from] io::Error),
+}
+
+impl BackendError {
+    pub fn no_page_out(reason: impl std::fmt::Display) -> Self {
+        Self::Refused { field: "depth", reason: format!("paged_out is not available, because {reason}") }
+    }
 }
 
 /// A connection to an app: direct, or relayed by the agent.

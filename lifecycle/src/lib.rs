@@ -4,6 +4,7 @@
 //! reconcile the two. `state` has the rules, with no I/O, and `sandbox::transition` carries them out.
 
 pub mod backend;
+mod descent;
 mod error;
 mod id;
 mod preview;
@@ -15,10 +16,11 @@ mod spec;
 mod state;
 mod store;
 
+pub use descent::Descent;
 pub use error::{Error, Problem};
 pub use id::{Port, SandboxId};
 pub use preview::{Access, Gate, HostHeader, PathPattern, PreviewRules, ShareLink};
-pub use record::{Record, Timestamp};
+pub use record::{Record, Rest, Timestamp};
 pub use sandbox::{Connection, Habits, HostHabit, Lease, NewLink, Revision, RunId, Sandbox, Unreachable};
 pub use sandboxes::{Notice, Sandboxes, Settings};
 pub use site::{Domain, PreviewHost, Scheme, Site};

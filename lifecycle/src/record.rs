@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use wakegate_auth::Sealed;
 
 use crate::backend::Provision;
-use crate::{Class, Gate, Limits, Port, PreviewRules, SandboxId, State};
+use crate::{Class, Depth, Gate, Limits, Port, PreviewRules, SandboxId, State};
 
 /// All that is stored of a sandbox. A change replaces it whole, so a reader never sees half of one.
 #[derive(Clone, Debug)]
@@ -22,6 +22,8 @@ pub struct Record {
     pub gate: Gate,
     pub rules: Arc<PreviewRules>,
     pub state: State,
+    /// Set while the state has a depth.
+    pub rest: Option<Rest>,
     pub wakes: u32,
     /// It does not fall asleep by itself before this.
     pub awake_until: Option<Timestamp>,
@@ -29,6 +31,22 @@ pub struct Record {
     pub updated_at: Timestamp,
     pub provision: Arc<Provision>,
     pub(crate) env: Sealed,
+}
+
+/// One sleep, through all of its depths.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Rest {
+    pub since: Timestamp,
+    /// Its owner paused it, or it may have a process that a boot would not bring back.
+    pub keeps_processes: bool,
+}
+
+impl Record {
+    /// Whether it may go to this depth without being asked to.
+    pub(crate) fn may_sink_to(&self, depth: Depth) -> bool {
+        let may_stop = matches!(self.state, State::Sleeping(_)) && self.rest.is_some_and(|rest| !rest.keeps_processes);
+        self.state.depth().is_some_and(|now| now < depth) && (depth != Depth::Stopped || may_stop)
+    }
 }
 
 /// Unix milliseconds.

@@ -12,8 +12,9 @@ use tokio::sync::{broadcast, mpsc};
 use wakegate_auth::Verifier;
 
 use crate::backend::{Backend, Hint, Power};
+use crate::descent::Sleepers;
 use crate::store::Version;
-use crate::{Class, Error, Gate, Record, Sandbox, SandboxId, Site, Spec, State, Store, Timestamp};
+use crate::{Class, Descent, Error, Gate, Record, Sandbox, SandboxId, Site, Spec, State, Store, Timestamp};
 
 /// Start-up waits this long for the backends. A sandbox that is not checked by then is checked on first use.
 const RECOVERY_TIMEOUT: Duration = Duration::from_secs(10);
@@ -51,6 +52,7 @@ pub(crate) struct Services {
     pub(crate) verifier: Arc<Verifier>,
     pub(crate) settings: Settings,
     pub(crate) held: AtomicUsize,
+    pub(crate) sleepers: Sleepers,
     /// The control runtime. Transitions run here, so they cannot stall a gateway worker.
     pub(crate) runtime: Handle,
     backends: BTreeMap<&'static str, Driver>,
@@ -79,6 +81,7 @@ impl Sandboxes {
             verifier,
             settings,
             held: AtomicUsize::new(0),
+            sleepers: Sleepers::default(),
             runtime: Handle::current(),
             backends: drivers.collect(),
             notices: broadcast::Sender::new(256),
@@ -94,6 +97,12 @@ impl Sandboxes {
         });
         let _ = tokio::time::timeout(RECOVERY_TIMEOUT, futures_util::future::join_all(recoveries)).await;
         Ok(this)
+    }
+
+    /// From now on, sleeping sandboxes go deeper by themselves.
+    pub fn start_descent(&self, descent: Descent) {
+        let services = self.0.clone();
+        self.0.runtime.spawn(async move { descent.run(&services.sleepers).await });
     }
 
     pub fn get(&self, id: SandboxId) -> Option<Arc<Sandbox>> {
@@ -139,6 +148,7 @@ impl Sandboxes {
             gate,
             rules: Arc::new(spec.rules),
             state: State::Creating,
+            rest: None,
             wakes: 0,
             awake_until: None,
             created_at: now,

@@ -17,9 +17,11 @@ pub enum State {
 }
 
 /// How much a sleeping sandbox has released, shallowest first.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Depth {
     Frozen,
+    /// Frozen, with its memory in swap.
+    PagedOut,
     Stopped,
 }
 
@@ -28,6 +30,8 @@ pub enum Depth {
 pub enum Action {
     /// What the idle timeout does.
     Sleep(Depth),
+    /// A sleep that never sinks to where its processes would end.
+    Pause,
     Park,
     Resume,
     Restart,
@@ -41,6 +45,8 @@ pub(crate) enum Event {
     Provisioned,
     Traffic,
     Owner(Action),
+    /// It has slept for long enough, or its memory is needed.
+    Sink(Depth),
     /// The backend says that this is so, whatever the state claims.
     Observed(Power),
 }
@@ -58,6 +64,7 @@ pub(crate) enum Effect {
     Create,
     Boot,
     Freeze,
+    PageOut,
     Thaw,
     Stop,
     Destroy,
@@ -92,9 +99,11 @@ pub(crate) fn plan(class: Class, state: State, event: Event) -> Option<Plan> {
         }
         (_, Event::Owner(A::Restart)) => return None,
 
+        (_, Event::Owner(A::Pause)) => return plan(class, state, Event::Owner(A::Sleep(Depth::Frozen))),
         (Running, Event::Owner(A::Sleep(depth))) => resting(class, depth),
-        (Sleeping(now), Event::Owner(A::Sleep(depth))) => Sleeping(now.max(depth)),
-        (Parked(now), Event::Owner(A::Sleep(depth))) => Parked(now.max(depth)),
+        (Running, Event::Sink(_)) => Running,
+        (Sleeping(now), Event::Owner(A::Sleep(depth)) | Event::Sink(depth)) => Sleeping(now.max(depth)),
+        (Parked(now), Event::Owner(A::Sleep(depth)) | Event::Sink(depth)) => Parked(now.max(depth)),
         (Running, Event::Owner(A::Park)) => Parked(Depth::Frozen),
         (Sleeping(depth) | Parked(depth), Event::Owner(A::Park)) => Parked(depth),
         (_, Event::Owner(A::Stop)) => Parked(Depth::Stopped),
@@ -103,15 +112,19 @@ pub(crate) fn plan(class: Class, state: State, event: Event) -> Option<Plan> {
         (Parked(Depth::Stopped), Event::Observed(_)) => state,
         (_, Event::Observed(Power::Off)) if class == Class::Ephemeral => Failed,
         (Parked(_), Event::Observed(Power::Off)) => Parked(Depth::Stopped),
-        (Parked(_), Event::Observed(_)) => state,
+        (Parked(_), Event::Observed(Power::On)) => Parked(Depth::Frozen),
+        (Parked(_) | Sleeping(Depth::PagedOut), Event::Observed(Power::Frozen)) => state,
         (_, Event::Observed(Power::On)) => Running,
         (_, Event::Observed(Power::Frozen)) => resting(class, Depth::Frozen),
         (_, Event::Observed(Power::Off)) => Sleeping(Depth::Stopped),
     };
 
     let now = if let Event::Observed(fact) = event { fact } else { state.power() };
+    let pages_out = next.depth() == Some(Depth::PagedOut) && state.depth() != next.depth();
     let effects: &[Effect] = match (now, next.power()) {
         _ if next == Destroyed => &[Effect::Destroy],
+        (Power::On, Power::Frozen) if pages_out => &[Effect::Freeze, Effect::PageOut],
+        (Power::Frozen, Power::Frozen) if pages_out => &[Effect::PageOut],
         (Power::On, Power::Frozen) => &[Effect::Freeze],
         (Power::Frozen, Power::On) => &[Effect::Thaw],
         (Power::On | Power::Frozen, Power::Off) => &[Effect::Stop],
@@ -158,7 +171,7 @@ impl State {
     pub(crate) fn power(self) -> Power {
         match (self, self.depth()) {
             (Self::Running, _) => Power::On,
-            (_, Some(Depth::Frozen)) => Power::Frozen,
+            (_, Some(Depth::Frozen | Depth::PagedOut)) => Power::Frozen,
             _ => Power::Off,
         }
     }
@@ -166,12 +179,13 @@ impl State {
 
 impl Depth {
     pub fn parse(text: &str) -> Option<Self> {
-        [Self::Frozen, Self::Stopped].into_iter().find(|depth| depth.as_str() == text)
+        [Self::Frozen, Self::PagedOut, Self::Stopped].into_iter().find(|depth| depth.as_str() == text)
     }
 
     pub fn as_str(self) -> &'static str {
         match self {
             Self::Frozen => "frozen",
+            Self::PagedOut => "paged_out",
             Self::Stopped => "stopped",
         }
     }
@@ -182,7 +196,7 @@ mod tests {
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
 
-    use super::Depth::{Frozen, Stopped};
+    use super::Depth::{Frozen, PagedOut, Stopped};
     use super::Event::{Observed, Owner, Traffic};
     use super::State::*;
     use super::*;
@@ -192,6 +206,8 @@ mod tests {
         let next = |class, state, event| plan(class, state, event).map(|plan| plan.next);
         for (state, event, ephemeral, workspace) in [
             (Running, Owner(Action::Sleep(Frozen)), Some(Parked(Frozen)), Some(Sleeping(Frozen))),
+            (Running, Owner(Action::Pause), Some(Parked(Frozen)), Some(Sleeping(Frozen))),
+            (Parked(PagedOut), Observed(Power::Frozen), Some(Parked(PagedOut)), Some(Parked(PagedOut))),
             (Running, Owner(Action::Park), Some(Parked(Frozen)), Some(Parked(Frozen))),
             (Running, Owner(Action::Stop), Some(Destroyed), Some(Parked(Stopped))),
             (Running, Observed(Power::Off), Some(Failed), Some(Sleeping(Stopped))),
@@ -208,8 +224,10 @@ mod tests {
     }
 
     fn events() -> impl Strategy<Value = Vec<Event>> {
-        use Action::{Park, Restart, Resume, Sleep, Stop};
-        let mut all = [Sleep(Frozen), Sleep(Stopped), Park, Resume, Restart, Stop].map(Owner).to_vec();
+        use Action::{Park, Pause, Restart, Resume, Sleep, Stop};
+        let mut all =
+            [Sleep(Frozen), Sleep(PagedOut), Sleep(Stopped), Pause, Park, Resume, Restart, Stop].map(Owner).to_vec();
+        all.extend([PagedOut, Stopped].map(Event::Sink));
         all.extend([Traffic, Observed(Power::On), Observed(Power::Frozen), Observed(Power::Off)]);
         prop::collection::vec(prop::sample::select(all), 0..30)
     }
@@ -229,12 +247,16 @@ mod tests {
                 for effect in effects {
                     power = match (power, effect) {
                         (Power::Off, Effect::Boot) | (Power::Frozen, Effect::Thaw) => Power::On,
-                        (Power::On, Effect::Freeze) => Power::Frozen,
+                        (Power::On, Effect::Freeze) | (Power::Frozen, Effect::PageOut) => Power::Frozen,
                         (Power::On | Power::Frozen, Effect::Stop) | (_, Effect::Destroy) => Power::Off,
                         impossible => panic!("{impossible:?} from {state:?} on {event:?}"),
                     };
                 }
                 prop_assert_eq!(power, next.power());
+                if next.depth() == Some(PagedOut) {
+                    let stayed_out = state.depth() == Some(PagedOut) && effects.is_empty();
+                    prop_assert!(stayed_out || effects.ends_with(&[Effect::PageOut]));
+                }
                 prop_assert_eq!(State::parse(next.name(), next.depth()), Some(next));
                 if workspace {
                     prop_assert!(!matches!(next, Failed | Destroyed), "only destroy ends a workspace");

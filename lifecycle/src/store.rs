@@ -8,13 +8,16 @@ use futures_util::TryStreamExt;
 use sqlx::migrate::{MigrateError, Migration, MigrationType, Migrator};
 use sqlx::query::Query;
 use sqlx::sqlite::{SqliteArguments, SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, SqliteRow};
-use sqlx::{Row, SqlSafeStr, Sqlite, SqlitePool};
+use sqlx::{QueryBuilder, Row, SqlSafeStr, Sqlite, SqlitePool};
 use wakegate_auth::{Keys, PasswordHash, Sealed};
 
-use crate::{Access, Class, Depth, Gate, Record, SandboxId, State, Timestamp};
+use crate::{Access, Class, Depth, Gate, Record, Rest, SandboxId, State, Timestamp};
 
 /// In order. Add to the end, and never edit one that was released.
-const MIGRATIONS: &[(&str, &str)] = &[("sandboxes", include_str!("../migrations/0001_sandboxes.sql"))];
+const MIGRATIONS: &[(&str, &str)] = &[
+    ("sandboxes", include_str!("../migrations/0001_sandboxes.sql")),
+    ("rest", include_str!("../migrations/0002_rest.sql")),
+];
 
 /// The admin token's account.
 const ACCOUNT: &str = "admin";
@@ -54,10 +57,7 @@ impl Store {
         let pool = SqlitePoolOptions::new().max_connections(1).idle_timeout(None).max_lifetime(None);
         let store = Self { pool: pool.test_before_acquire(false).connect_with(options).await? };
 
-        let migrations = (1..).zip(MIGRATIONS).map(|(version, (name, sql))| {
-            Migration::new(version, (*name).into(), MigrationType::Simple, sql.into_sql_str(), false)
-        });
-        Migrator::with_migrations(migrations.collect()).run(&store.pool).await.map_err(|error| match error {
+        migrator(MIGRATIONS).run(&store.pool).await.map_err(|error| match error {
             MigrateError::VersionMissing(version) => StoreError::TooNew(version),
             error => StoreError::Migration(error),
         })?;
@@ -86,10 +86,10 @@ impl Store {
     pub(crate) async fn insert(&self, record: &Record) -> Result<(), StoreError> {
         let query = sqlx::query(
             "INSERT INTO sandboxes (id, version, state, depth, wakes, awake_until, ports, links, rules, access,
-                 password_hash, password_hint, updated_at,
+                 password_hash, password_hint, updated_at, asleep_since, keeps_processes,
                  account, name, class, backend, image, idle_timeout_ms, created_at, limits, provision, env)
              VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, $18, $19, $20,
-                 $21, $22, $23)",
+                 $21, $22, $23, $24, $25)",
         );
         bind_changing(query, record, Version::FIRST)
             .bind(ACCOUNT)
@@ -112,7 +112,7 @@ impl Store {
         let query = sqlx::query(
             "UPDATE sandboxes SET state = $3, depth = $4, wakes = $5, awake_until = $6, ports = $7, links = $8,
                  rules = $9, access = $10, password_hash = $11, password_hint = $12, updated_at = $13,
-                 version = version + 1
+                 asleep_since = $14, keeps_processes = $15, version = version + 1
              WHERE id = $1 AND version = $2",
         );
         if bind_changing(query, record, *version).execute(&self.pool).await?.rows_affected() == 0 {
@@ -134,23 +134,20 @@ impl Store {
         skip: u64,
         take: u32,
     ) -> Result<(Vec<SandboxId>, u64), StoreError> {
-        let class = class.map_or("", Class::as_str);
-        let ids: Vec<String> = sqlx::query_scalar(
-            "SELECT id FROM sandboxes WHERE account = $1 AND ($2 = '' OR class = $2)
-             ORDER BY created_at DESC, id DESC LIMIT $3 OFFSET $4",
-        )
-        .bind(ACCOUNT)
-        .bind(class)
-        .bind(i64::from(take))
-        .bind(i64::try_from(skip).unwrap_or(i64::MAX))
-        .fetch_all(&self.pool)
-        .await?;
-        let total: i64 =
-            sqlx::query_scalar("SELECT COUNT(*) FROM sandboxes WHERE account = $1 AND ($2 = '' OR class = $2)")
-                .bind(ACCOUNT)
-                .bind(class)
-                .fetch_one(&self.pool)
-                .await?;
+        // Two forms, since no index serves a condition that may be switched off.
+        let select = |what: &str| {
+            let mut query = QueryBuilder::<Sqlite>::new(format!("SELECT {what} FROM sandboxes WHERE account = "));
+            query.push_bind(ACCOUNT);
+            if let Some(class) = class {
+                query.push(" AND class = ").push_bind(class.as_str());
+            }
+            query
+        };
+        let mut ids = select("id");
+        ids.push(" ORDER BY created_at DESC, id DESC LIMIT ").push_bind(i64::from(take));
+        ids.push(" OFFSET ").push_bind(i64::try_from(skip).unwrap_or(i64::MAX));
+        let ids: Vec<String> = ids.build_query_scalar().fetch_all(&self.pool).await?;
+        let total: i64 = select("COUNT(*)").build_query_scalar().fetch_one(&self.pool).await?;
         Ok((ids.iter().filter_map(|id| SandboxId::parse(id)).collect(), total.unsigned_abs()))
     }
 }
@@ -159,9 +156,16 @@ impl Version {
     pub(crate) const FIRST: Self = Self(1);
 }
 
+fn migrator(steps: &[(&'static str, &'static str)]) -> Migrator {
+    let migrations = (1..).zip(steps).map(|(version, &(name, sql))| {
+        Migration::new(version, name.into(), MigrationType::Simple, sql.into_sql_str(), false)
+    });
+    Migrator::with_migrations(migrations.collect())
+}
+
 type Statement<'q> = Query<'q, Sqlite, SqliteArguments>;
 
-/// Binds `$1` to `$13`: the id and the version, then the columns that change in a sandbox's life.
+/// Binds `$1` to `$15`: the id and the version, then the columns that change in a sandbox's life.
 fn bind_changing<'q>(query: Statement<'q>, record: &Record, version: Version) -> Statement<'q> {
     let password = record.gate.password.as_deref();
     query
@@ -178,6 +182,8 @@ fn bind_changing<'q>(query: Statement<'q>, record: &Record, version: Version) ->
         .bind(password.map(PasswordHash::encoded))
         .bind(password.map(PasswordHash::hint))
         .bind(record.updated_at.0)
+        .bind(record.rest.map(|rest| rest.since.0))
+        .bind(record.rest.is_some_and(|rest| rest.keeps_processes))
 }
 
 fn json(value: &impl serde::Serialize) -> String {
@@ -195,6 +201,8 @@ fn read(row: &SqliteRow) -> Result<(Record, Version), StoreError> {
         links: serde_json::from_str(text("links")?).map_err(|_| damaged("links"))?,
     };
     let depth = row.try_get::<Option<&str>, _>("depth")?.and_then(Depth::parse);
+    let (asleep_since, keeps_processes) =
+        (row.try_get::<Option<i64>, _>("asleep_since")?, row.try_get("keeps_processes")?);
     let record = Record {
         id: SandboxId::parse(id).ok_or_else(|| damaged("id"))?,
         name: row.try_get("name")?,
@@ -208,6 +216,7 @@ fn read(row: &SqliteRow) -> Result<(Record, Version), StoreError> {
         rules: Arc::new(serde_json::from_str(text("rules")?).map_err(|_| damaged("rules"))?),
         awake_until: row.try_get::<Option<i64>, _>("awake_until")?.map(Timestamp),
         state: State::parse(text("state")?, depth).ok_or_else(|| damaged("state"))?,
+        rest: asleep_since.map(|since| Rest { since: Timestamp(since), keeps_processes }),
         wakes: row.try_get::<i64, _>("wakes")?.try_into().map_err(|_| damaged("wakes"))?,
         created_at: Timestamp(row.try_get("created_at")?),
         updated_at: Timestamp(row.try_get("updated_at")?),
@@ -250,6 +259,7 @@ mod tests {
             }),
             awake_until: Some(Timestamp(7)),
             state: State::Parked(Depth::Stopped),
+            rest: Some(Rest { since: Timestamp(4), keeps_processes: true }),
             wakes: 3,
             created_at: Timestamp(5),
             updated_at: Timestamp(6),
@@ -271,6 +281,25 @@ mod tests {
         let mut stale = version;
         store.update(&record, &mut version).await.unwrap();
         assert!(matches!(store.update(&record, &mut stale).await, Err(StoreError::Conflict)));
+    }
+
+    #[tokio::test]
+    async fn a_sleeper_in_the_first_format_opens_and_keeps_its_processes() {
+        let (folder, keys) = (tempfile::tempdir().unwrap(), Keys::new(&ServerSecret::generate()));
+        let path = folder.path().join("db");
+        let old = SqlitePool::connect_with(SqliteConnectOptions::new().filename(&path).create_if_missing(true));
+        let old = old.await.unwrap();
+        migrator(&MIGRATIONS[..1]).run(&old).await.unwrap();
+        let row =
+            "INSERT INTO sandboxes VALUES ($1, 'admin', 1, 'old', 'workspace', 'docker', NULL, 1, 5, '{}', $2, '',
+                   'sleeping', 'frozen', 0, NULL, '[80]', '[]', '{}', 'public', NULL, NULL, 6)";
+        let query = sqlx::query(row).bind(SandboxId::generate().to_string()).bind(json(&*record().provision));
+        query.execute(&old).await.unwrap();
+        old.close().await;
+
+        let (loaded, _) = Store::open(&path, &keys).await.unwrap().load().await.unwrap().remove(0);
+        assert_eq!(loaded.state, State::Sleeping(Depth::Frozen));
+        assert_eq!(loaded.rest, Some(Rest { since: Timestamp(6), keeps_processes: true }));
     }
 
     #[tokio::test]

@@ -7,6 +7,7 @@ use anyhow::Result;
 use nix::sys::resource::{Resource, getrlimit};
 use nix::unistd::{AccessFlags, access};
 use wakegate_backends::docker::{Docker, Report};
+use wakegate_backends::memory::{self, NoSwap};
 
 use super::say;
 use crate::config::{BackendName, Config, Loaded};
@@ -31,7 +32,7 @@ pub(crate) async fn doctor(loaded: &Loaded) -> Result<ExitCode> {
     let mut findings =
         vec![("data folder", data_folder(config)), ("certificate", certificate(loaded)), ("DNS", dns(config))];
     findings.extend(listeners(config));
-    findings.extend([("open files", open_files()?), ("process", process(config))]);
+    findings.extend([("open files", open_files()?), ("swap", swap()), ("process", process(config))]);
     match Docker::report_on(docker_options(config, "")).await {
         Ok(report) => findings.extend(docker(config, &report)),
         Err(error) => findings.push(("docker", Note(format!("{error}. `demo` and `run -- CMD` work without it")))),
@@ -118,6 +119,24 @@ fn open_files() -> Result<Finding> {
     })
 }
 
+fn swap() -> Finding {
+    let lack = match memory::free_swap() {
+        Ok(bytes) => return Good(format!("{} MiB are free, for sleeping containers' memory", bytes >> 20)),
+        Err(lack) => lack,
+    };
+    let remedy = match lack {
+        NoSwap::Unwanted => "sysctl vm.swappiness=10",
+        NoSwap::Absent | NoSwap::Full => {
+            "f=/wakegate.swap; fallocate -l 8G $f && chmod 600 $f && mkswap $f && swapon $f"
+        }
+    };
+    Note(format!(
+        "{lack}, so a sleeper holds its memory until it is stopped, and must then boot. With swap, a container gives up \
+         most of it and still wakes in milliseconds. Its secrets go there too, so prefer an encrypted disk. As root: \
+         {remedy}"
+    ))
+}
+
 fn process(config: &Config) -> Finding {
     Good(match config.backends.process.enabled {
         true => "offered by `serve`: commands run on this host, with no isolation".to_owned(),
@@ -149,7 +168,7 @@ fn docker(config: &Config, report: &Report) -> [(&'static str, Finding); 5] {
             either(
                 report.freezes_directly,
                 "through the cgroup freezer",
-                "through the engine's pause, which is slower. Run as root to use the cgroup freezer",
+                "through the engine's pause, which is slower, and with no `paged_out`. Run as root to use cgroups",
             ),
         ),
         (

@@ -1,4 +1,5 @@
 use std::process::ExitCode;
+use std::time::Duration;
 
 use anyhow::{Result, bail};
 use axum::serve::ListenerExt;
@@ -6,7 +7,8 @@ use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::broadcast::{self, error::RecvError};
 use wakegate_backends::docker::Docker;
-use wakegate_lifecycle::{Depth, Notice};
+use wakegate_backends::memory;
+use wakegate_lifecycle::{Depth, Descent, Notice};
 
 use super::{say, signalled};
 use crate::config::{BackendName, Config, Loaded};
@@ -22,6 +24,7 @@ pub(crate) async fn serve(loaded: &Loaded) -> Result<ExitCode> {
     check_default_backend(config).await?;
     let server = Server::start(loaded, None).await?;
     tokio::spawn(log_changes(server.sandboxes.notices()));
+    server.sandboxes.start_descent(descent(config));
 
     let router = wakegate_api::router(server.sandboxes.clone(), server.data_dir.admin_token()?);
     let address = config.api.listen.0;
@@ -40,6 +43,18 @@ pub(crate) async fn serve(loaded: &Loaded) -> Result<ExitCode> {
     }
     server.close().await;
     Ok(ExitCode::SUCCESS)
+}
+
+/// `run` and `demo` have none: their one command lasts as long as they do.
+fn descent(config: &Config) -> Descent {
+    let lifecycle = &config.lifecycle;
+    let unless_zero = |delay: Duration| (!delay.is_zero()).then_some(delay);
+    let min_free_percent = lifecycle.min_free_memory_percent.0;
+    Descent {
+        page_out_after: unless_zero(lifecycle.page_out_after_secs.seconds()),
+        stop_after: unless_zero(lifecycle.stop_after_secs.seconds()),
+        is_memory_short: Box::new(move || memory::is_short(min_free_percent)),
+    }
 }
 
 /// An engine that is down may come up later, so only a missing protection stops the start.

@@ -57,6 +57,9 @@ pub(crate) struct Api {
 pub(crate) struct Lifecycle {
     pub(crate) wake_timeout_secs: Within<1, 86_400>,
     pub(crate) stop_grace_secs: Within<0, 300>,
+    pub(crate) page_out_after_secs: Within<0, 31_536_000>,
+    pub(crate) stop_after_secs: Within<0, 31_536_000>,
+    pub(crate) min_free_memory_percent: Within<0, 100>,
     pub(crate) ephemeral_max_hours: Within<1, 87_600>,
     pub(crate) max_held_per_sandbox: Within<1, 1_000_000>,
     pub(crate) max_held: Within<1, 1_000_000>,
@@ -154,6 +157,9 @@ impl Default for Lifecycle {
         Self {
             wake_timeout_secs: Within(120),
             stop_grace_secs: Within(10),
+            page_out_after_secs: Within(600),
+            stop_after_secs: Within(86_400),
+            min_free_memory_percent: Within(15),
             ephemeral_max_hours: Within(12),
             max_held_per_sandbox: Within(4096),
             max_held: Within(32_768),

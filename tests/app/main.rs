@@ -7,6 +7,7 @@
 use std::collections::HashMap;
 use std::io::Write;
 use std::net::ToSocketAddrs;
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use axum::body::{Body, Bytes};
@@ -50,6 +51,7 @@ async fn main() {
         .route("/record/{line}", any(record))
         .route("/respond", get(respond))
         .route("/bytes/{length}", get(async |Path(length): Path<usize>| Vec::from_iter((0..=250).cycle().take(length))))
+        .route("/hold/{mebibytes}", get(hold))
         .route("/endless", get(endless))
         .route("/duplex", post(async |request: Request| request.into_body()))
         .route("/slow", get(slow))
@@ -100,6 +102,19 @@ async fn slow() -> &'static str {
     COUNT.fetch_add(1, Ordering::Relaxed);
     RELEASED.acquire().await.unwrap().forget();
     "released"
+}
+
+/// Grows what the app holds in memory to this size, and answers with a checksum of it.
+async fn hold(Path(mebibytes): Path<usize>) -> String {
+    static HELD: Mutex<Vec<[u64; 512]>> = Mutex::new(Vec::new());
+    let mut pages = HELD.lock().unwrap();
+    pages.resize_with(mebibytes << 8, || {
+        let mut page = [fastrand::u64(..); 512];
+        // The kernel does not write out a page of one repeated word.
+        page[1] = 1;
+        page
+    });
+    pages.iter().fold(0, |sum, page| sum ^ page[0]).to_string()
 }
 
 /// Counts its pieces.

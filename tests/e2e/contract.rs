@@ -27,6 +27,66 @@ async fn a_freeze_keeps_memory_and_a_stop_keeps_files(driver: Driver) {
     assert_eq!(preview.show().await["wakes"], 2);
 }
 
+async fn a_page_out_frees_memory_and_keeps_it_or_is_refused(driver: Driver) {
+    let server = Server::start(driver);
+    let preview = server.create(json!({})).await;
+    let checksum = preview.get("/hold/64").await.ok().to_owned();
+    if driver != Driver::Docker {
+        let answer = preview.api("POST", "/sleep", json!({ "depth": "paged_out" })).await;
+        answer.assert_error(400, "depth: paged_out is not available, because");
+        return assert_eq!((preview.state().await.as_str(), preview.fact()), ("running", "on"));
+    }
+    // The later rounds read ahead what the wake before touched.
+    for _ in 0..3 {
+        assert_eq!((preview.sleep("paged_out").await.as_str(), preview.fact()), ("sleeping paged_out", "frozen"));
+        assert!(preview.show().await["released_bytes"].as_u64().unwrap() > 56 << 20);
+        assert!(preview.app_memory("VmSwap") > 60 << 20 && preview.app_memory("RssAnon") < 4 << 20);
+        assert_eq!(preview.get("/hello").await.ok(), "hello");
+        assert_eq!(preview.show().await["released_bytes"], Value::Null);
+        preview.sleep("paged_out").await;
+        assert_eq!(preview.get("/hold/64").await.ok(), checksum);
+    }
+    preview.sleep("paged_out").await;
+    assert_eq!((preview.sleep("stopped").await.as_str(), preview.fact()), ("sleeping stopped", "off"));
+}
+
+async fn a_sleeper_sinks_unless_its_processes_must_be_kept(driver: Driver) {
+    let mut server = Server::with_settings(driver, "lifecycle.page_out_after_secs = 1\nlifecycle.stop_after_secs = 2");
+    let deepest_kept = if driver == Driver::Docker { "paged_out" } else { "frozen" };
+    let mut kept = Vec::new();
+    for (class, calls, state) in [
+        ("workspace", &["pause"][..], "sleeping"),
+        ("workspace", &["sleep", "pause"], "sleeping"),
+        ("workspace", &["park"], "parked"),
+        ("ephemeral", &["sleep"], "parked"),
+    ] {
+        let preview = server.create(json!({ "lifecycle": class })).await;
+        assert_eq!(preview.get("/count").await.ok(), "1");
+        for call in calls {
+            preview.act(call).await;
+        }
+        kept.push((preview.created, format!("{state} {deepest_kept}")));
+    }
+    // It was paused once, but that sleep is over. It falls asleep last, so the others have had their time by its stop.
+    let sinking = server.create(json!({})).await;
+    sinking.act("pause").await;
+    sinking.get("/record/kept").await.ok();
+    sinking.act("sleep").await;
+    let created = sinking.created;
+    server.kill();
+    server.launch();
+
+    let sinking = server.preview(created);
+    sinking.reaches("sleeping stopped").await;
+    assert_eq!(sinking.get("/file?path=record.log").await.ok(), "kept\n");
+    for (created, state) in kept {
+        let preview = server.preview(created);
+        assert_eq!(preview.state().await, state);
+        preview.act("resume").await;
+        assert_eq!(preview.get("/count").await.ok(), "2");
+    }
+}
+
 async fn a_thousand_requests_cause_one_wake_and_strangers_none(driver: Driver) {
     let server = Server::start(driver);
     // With a listen queue as short as that of Python's http.server.
@@ -130,7 +190,12 @@ async fn race_requests_with_sleeps(driver: Driver, sleeps: usize) {
     let owner = async {
         let mut random = fastrand::Rng::with_seed(9);
         for _ in 0..sleeps {
-            preview.sleep(if random.u8(..20) == 0 { "stopped" } else { "frozen" }).await;
+            let depth = match random.u8(..20) {
+                0 => "stopped",
+                1..8 if driver == Driver::Docker => "paged_out",
+                _ => "frozen",
+            };
+            preview.sleep(depth).await;
         }
         done.set(true);
     };
@@ -268,6 +333,8 @@ macro_rules! contract {
                 };
             }
             case!(a_freeze_keeps_memory_and_a_stop_keeps_files);
+            case!(a_page_out_frees_memory_and_keeps_it_or_is_refused);
+            case!(a_sleeper_sinks_unless_its_processes_must_be_kept);
             case!(a_thousand_requests_cause_one_wake_and_strangers_none);
             case!(sandboxes_and_sign_ins_outlive_a_killed_gateway);
             case!(requests_that_race_sleeps_are_each_answered_once);

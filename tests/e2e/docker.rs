@@ -175,6 +175,27 @@ async fn a_missing_image_is_pulled_with_the_operators_credentials() {
     assert!(server.log().contains("pulling") && !server.log().contains("registry-secret"));
 }
 
+#[tokio::test]
+#[ignore = "needs Docker; tests/real/run runs it"]
+async fn a_shortage_of_memory_never_ends_a_process_that_was_started_by_hand() {
+    let server = Server::with_settings(Driver::Docker, "lifecycle.min_free_memory_percent = 100");
+    let mut kept = Vec::new();
+    for by_hand in ["exec sleep 1000", "sleep 1000 &"] {
+        let preview = server.create(json!({})).await;
+        docker(&["exec", "--detach", &preview.container(), "sh", "-c", by_hand]).await;
+        eventually("it runs", async || docker(&["top", &preview.container()]).await.contains("  sleep 1000")).await;
+        preview.act("sleep").await;
+        kept.push(preview);
+    }
+    let with_own_daemon = server.create(json!({ "command": "APP 127.0.0.1:PORT &" })).await;
+    with_own_daemon.get("/hello").await.ok();
+    with_own_daemon.act("sleep").await;
+    with_own_daemon.reaches("sleeping stopped").await;
+    for preview in kept {
+        assert_eq!(preview.state().await, "sleeping paged_out");
+    }
+}
+
 #[test]
 #[ignore = "needs Docker; tests/real/run runs it"]
 fn doctor_finds_the_fast_paths() {

@@ -8,7 +8,7 @@ use wakegate_auth::{Keys, ServerSecret, Verifier};
 use wakegate_backends::Folders;
 use wakegate_backends::process::{Options, Process};
 use wakegate_lifecycle::{
-    Blueprint, Class, Depth, Domain, Env, Sandbox, Sandboxes, Scheme, Settings, Site, Spec, State, Store,
+    Blueprint, Class, Depth, Descent, Domain, Env, Sandbox, Sandboxes, Scheme, Settings, Site, Spec, State, Store,
 };
 
 use crate::support::eventually;
@@ -95,4 +95,28 @@ async fn only_an_ephemeral_sandbox_has_a_maximum_runtime() {
         (create(&sandboxes, Class::Workspace).await, create(&sandboxes, Class::Ephemeral).await);
     reaches(&ephemeral, State::Destroyed).await;
     assert_eq!(Vec::from_iter(sandboxes.all().iter().map(|sandbox| sandbox.record().id)), [workspace.record().id]);
+}
+
+#[tokio::test]
+async fn a_shortage_stops_the_least_recently_used_and_no_more_than_it_must() {
+    let (sandboxes, _folder) = open(Duration::from_secs(3600)).await;
+    let mut all = Vec::new();
+    for _ in 0..4 {
+        all.push(create(&sandboxes, Class::Workspace).await);
+    }
+    for index in [2, 0, 3, 1] {
+        drop(all[index].lease().await.ok().unwrap());
+        reaches(&all[index], State::Sleeping(Depth::Frozen)).await;
+    }
+    let stopped = move || Vec::from_iter(all.iter().map(|one| one.record().state == State::Sleeping(Depth::Stopped)));
+    let (looks, mut seen) = tokio::sync::watch::channel(0);
+    let count = stopped.clone();
+    let is_memory_short = Box::new(move || {
+        let is_short = count().into_iter().filter(|stopped| *stopped).count() < 2;
+        looks.send_modify(|with_enough| *with_enough += usize::from(!is_short));
+        is_short
+    });
+    sandboxes.start_descent(Descent { page_out_after: None, stop_after: None, is_memory_short });
+    seen.wait_for(|with_enough| *with_enough > 1).await.unwrap();
+    assert_eq!(stopped(), [true, false, true, false]);
 }

@@ -3,13 +3,14 @@
 //! The agent is a subreaper, so whatever the command starts stays its descendant, even after a double fork.
 
 use std::collections::HashMap;
+use std::ffi::OsStr;
 use std::time::Duration;
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use procfs::net::TcpState;
-use procfs::process::{FDTarget, Process};
-use wakegate_agent::protocol::Listener;
+use procfs::process::{FDTarget, Process, Stat};
+use wakegate_agent::protocol::{ID_VARIABLE, Listener};
 
 /// Keeps a status inside the reply limit.
 const MAX_LISTENERS: usize = 256;
@@ -25,7 +26,7 @@ pub(crate) struct Descendant {
 
 /// The agent's living descendants, parents first.
 pub(crate) fn descendants() -> Vec<Descendant> {
-    let mut children = HashMap::<i32, Vec<procfs::process::Stat>>::new();
+    let mut children = HashMap::<i32, Vec<Stat>>::new();
     for stat in procfs::process::all_processes().into_iter().flatten().filter_map(|process| process.ok()?.stat().ok()) {
         children.entry(stat.ppid).or_default().push(stat);
     }
@@ -44,6 +45,22 @@ pub(crate) fn descendants() -> Vec<Descendant> {
         }
     }
     found
+}
+
+/// How many of a container's processes were not started by its command, whose first process is `main`.
+///
+/// One that the engine starts has its parent outside. If that ends and leaves a daemon, the agent adopts it, and knows
+/// it by the variable that it lacks. A daemon whose variables cannot be read counts too, to be safe.
+pub(crate) fn guests(main: Option<Pid>) -> usize {
+    if Pid::this().as_raw() != 1 {
+        return 0;
+    }
+    let is_guest = |process: &Process| {
+        let is_marked = || process.environ().is_ok_and(|all| all.contains_key(OsStr::new(ID_VARIABLE)));
+        let is_adopted = |stat: &Stat| stat.ppid == 1 && stat.state != 'Z' && main != Some(Pid::from_raw(stat.pid));
+        process.pid != 1 && process.stat().is_ok_and(|stat| stat.ppid == 0 || (is_adopted(&stat) && !is_marked()))
+    };
+    procfs::process::all_processes().into_iter().flatten().flatten().filter(is_guest).count()
 }
 
 /// Signals each process. One that has exited meanwhile needs no signal, so errors are dropped.

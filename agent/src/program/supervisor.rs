@@ -90,6 +90,7 @@ impl Supervisor {
             frozen: matches!(*self.mode.borrow(), Mode::Frozen(_)),
             processes: processes.len(),
             cpu_time: processes.iter().map(|process| process.cpu_time).sum(),
+            guests: processes::guests(self.children.borrow().main),
             listeners: processes::listeners(&processes),
             log_tail: self.output.tail(),
         }

@@ -32,7 +32,7 @@ pub(crate) fn all() -> Router<Sandboxes> {
         .route("/v1/sandboxes", get(list).post(create))
         .route("/v1/sandboxes/{id}", get(show))
         .route("/v1/sandboxes/{id}/sleep", post(sleep))
-        .route("/v1/sandboxes/{id}/pause", action(Action::Sleep(Depth::Frozen)))
+        .route("/v1/sandboxes/{id}/pause", action(Action::Pause))
         .route("/v1/sandboxes/{id}/park", action(Action::Park))
         .route("/v1/sandboxes/{id}/resume", action(Action::Resume))
         .route("/v1/sandboxes/{id}/restart", action(Action::Restart))
@@ -107,7 +107,7 @@ async fn sleep(
     mut fields: Fields,
 ) -> Answer<Json<Envelope>> {
     fields.allow_only(&["depth"])?;
-    let depth = fields.take_word("depth", "frozen or stopped", Depth::parse)?;
+    let depth = fields.take_word("depth", "frozen, paged_out or stopped", Depth::parse)?;
     act(&sandboxes, &sandbox, Action::Sleep(depth.unwrap_or(Depth::Frozen))).await
 }
 

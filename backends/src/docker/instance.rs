@@ -11,12 +11,13 @@ use bollard::models::ContainerState;
 use procfs::process::Process;
 use wakegate_agent::{Agent, connect_local};
 use wakegate_lifecycle::SandboxId;
-use wakegate_lifecycle::backend::{Dialled, Instance, Power, Result, Stream};
+use wakegate_lifecycle::backend::{BackendError, Dialled, Instance, Power, Result, Stream};
 
 use super::container;
 use super::dialler::Dialler;
 use super::engine::{failed, found};
-use super::freezer::Freezer;
+use crate::cgroup::{Cgroup, Freezer, Pager};
+use crate::memory;
 
 pub(super) struct DockerInstance {
     docker: bollard::Docker,
@@ -24,6 +25,7 @@ pub(super) struct DockerInstance {
     boot_id: String,
     agent: Agent,
     freezer: Option<Freezer>,
+    pager: Option<Pager>,
     /// The two ways to freeze must never be mixed, so a pause by the engine is undone by the engine.
     paused_by_engine: AtomicBool,
     network: Option<(Arc<File>, Dialler)>,
@@ -46,7 +48,7 @@ impl Running {
             let local = state.pid.and_then(|pid| {
                 // A `Process` holds its folder open, so what is read through it later is not a successor's.
                 let process = Process::new(pid.try_into().ok()?).ok()?;
-                let freezer = Freezer::locate(&process.cgroups().ok()?.0, &container_id)?;
+                let freezer = Freezer(Cgroup::locate(&process.cgroups().ok()?.0, "freezer", &container_id)?);
                 Some((process, freezer))
             });
             Some(Self { container_id, state, local })
@@ -71,6 +73,8 @@ impl DockerInstance {
         let paused = running.state.paused == Some(true);
         let power = if paused || running.direct_freeze().is_some() { Power::Frozen } else { Power::On };
         let (process, freezer) = running.local.unzip();
+        let cgroups = process.as_ref().and_then(|process| process.cgroups().ok());
+        let pager = cgroups.and_then(|all| Pager::new(Cgroup::locate(&all.0, "memory", &running.container_id)?));
         let network = match process.and_then(|process| process.open_relative("ns/net").ok()).map(Arc::new) {
             Some(namespace) if dialler.can_enter(&namespace).await => Some((namespace, dialler.clone())),
             _ => None,
@@ -81,10 +85,17 @@ impl DockerInstance {
             container_id: running.container_id,
             agent,
             freezer: freezer.filter(Freezer::is_writable),
+            pager,
             paused_by_engine: AtomicBool::new(paused),
             network,
         };
         Ok(Some((Arc::new(instance), power)))
+    }
+
+    fn pager(&self) -> Result<&Pager> {
+        self.pager.as_ref().ok_or_else(|| {
+            BackendError::no_page_out("the server cannot use the container's memory cgroup, which takes root")
+        })
     }
 }
 
@@ -107,7 +118,17 @@ impl Instance for DockerInstance {
         Ok(())
     }
 
+    fn check_page_out(&self) -> Result<()> {
+        self.pager()?;
+        memory::free_swap().map(drop).map_err(BackendError::no_page_out)
+    }
+
+    async fn page_out(&self) -> Result<u64> {
+        Ok(self.pager()?.page_out().await?)
+    }
+
     async fn thaw(&self) -> Result<()> {
+        self.pager.iter().for_each(Pager::prefetch);
         if let Some(freezer) = self.freezer.as_ref().filter(|_| !self.paused_by_engine.load(Ordering::Relaxed)) {
             return Ok(freezer.thaw()?);
         }

@@ -7,7 +7,6 @@ mod container;
 mod dialler;
 mod engine;
 mod events;
-mod freezer;
 mod image;
 mod instance;
 mod network;
@@ -29,7 +28,7 @@ use self::dialler::Dialler;
 use self::engine::{Engine, failed, found};
 use self::instance::DockerInstance;
 use self::network::Network;
-use crate::Folders;
+use crate::{Folders, cgroup};
 
 /// The agent keeps a stop's grace itself. The engine's SIGKILL comes this much later, for an agent that hangs.
 const STOP_MARGIN_SECS: i32 = 2;
@@ -86,7 +85,7 @@ impl Docker {
             has_default_image: image::local(docker, &options.image).await?.is_some(),
             limits_pids: info.pids_limit == Some(true),
             dials_directly: Dialler::default().is_privileged().await,
-            freezes_directly: freezer::is_privileged(),
+            freezes_directly: cgroup::is_privileged(),
         })
     }
 

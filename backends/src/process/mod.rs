@@ -20,7 +20,7 @@ use tokio::process::Command;
 use tokio::sync::mpsc;
 use tokio::time::timeout;
 use wakegate_agent::AgentError;
-use wakegate_agent::protocol::{Program, SOCKET_NAME};
+use wakegate_agent::protocol::{ID_VARIABLE, Program, SOCKET_NAME};
 use wakegate_lifecycle::backend::{Backend, BackendError, Hint, Instance, Power, Progress, Provision, Result};
 use wakegate_lifecycle::{Blueprint, SandboxId};
 
@@ -29,7 +29,6 @@ use crate::Folders;
 
 /// How long the agent may overrun a stop's grace before its processes are killed from outside.
 const STOP_MARGIN: Duration = Duration::from_secs(5);
-const ID_VARIABLE: &str = "WAKEGATE_SANDBOX_ID";
 
 pub struct Process {
     folders: Folders,

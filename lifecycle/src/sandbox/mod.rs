@@ -6,7 +6,7 @@
 //! - `transition`: every change of state, one at a time.
 //! - `edit`: every other change to the record.
 //! - `habits`: what the gateway has found out about each port's app.
-//! - `timers`: the idle timeout and the maximum runtime.
+//! - `timers`: the idle timeout, a deeper sleep and the maximum runtime.
 
 mod door;
 mod edit;
@@ -34,7 +34,7 @@ use self::run::Run;
 pub use self::wake::{Connection, Unreachable};
 use crate::sandboxes::Services;
 use crate::store::Version;
-use crate::{Error, Port, Record};
+use crate::{Depth, Error, Port, Record};
 
 /// An owner's look at the app must not hang on an agent that has stopped answering.
 const STATUS_TIMEOUT: Duration = Duration::from_secs(1);
@@ -49,6 +49,8 @@ pub struct Sandbox {
     /// The lifecycle lock. Only its holder writes the record, here and in the store.
     turn: Arc<tokio::sync::Mutex<Version>>,
     held: AtomicUsize,
+    /// Tells a page-out that a wake is waiting behind it.
+    wanted: Notify,
     volatile: Mutex<Volatile>,
     services: Arc<Services>,
 }
@@ -60,6 +62,8 @@ struct Volatile {
     wake: Option<wake::SharedWake>,
     /// Copied out before sleep, since a frozen agent answers nothing.
     last_status: Option<Arc<Status>>,
+    /// What the last page-out freed.
+    released_bytes: Option<u64>,
     idle_timer: Option<timers::Timer>,
     expiry_timer: Option<timers::Timer>,
 }
@@ -78,10 +82,12 @@ impl Sandbox {
             habits: ArcSwap::default(),
             turn: Arc::new(tokio::sync::Mutex::new(version)),
             held: AtomicUsize::new(0),
+            wanted: Notify::new(),
             volatile: Mutex::default(),
             services,
         });
         sandbox.start_expiry_timer();
+        sandbox.services.sleepers.note(&sandbox);
         sandbox
     }
 
@@ -116,12 +122,18 @@ impl Sandbox {
 
     /// How the command is doing, or was when the sandbox fell asleep. Wakes nothing, and is not activity.
     pub async fn app_status(&self) -> Option<Arc<Status>> {
-        if let Some(run) = self.run().filter(|run| run.is_awake())
-            && let Ok(Ok(status)) = tokio::time::timeout(STATUS_TIMEOUT, run.instance.agent().status()).await
-        {
-            self.volatile.lock().last_status = Some(Arc::new(status));
-        }
-        self.volatile.lock().last_status.clone()
+        self.fresh_status().await.or_else(|| self.volatile.lock().last_status.clone())
+    }
+
+    async fn fresh_status(&self) -> Option<Arc<Status>> {
+        let run = self.run().filter(|run| run.is_awake())?;
+        let status = tokio::time::timeout(STATUS_TIMEOUT, run.instance.agent().status()).await.ok()?.ok()?;
+        Some(self.volatile.lock().last_status.insert(Arc::new(status)).clone())
+    }
+
+    /// The memory that its page-out freed, if this process did it.
+    pub fn released_bytes(&self) -> Option<u64> {
+        self.volatile.lock().released_bytes.filter(|_| self.record().state.depth() == Some(Depth::PagedOut))
     }
 
     /// Runs `work` on the control runtime, to its end, even if the caller leaves.

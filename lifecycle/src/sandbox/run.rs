@@ -198,6 +198,7 @@ mod tests {
             command: CommandState::Running,
             frozen: false,
             processes: 1,
+            guests: 0,
             cpu_time,
             listeners,
             log_tail: String::new(),

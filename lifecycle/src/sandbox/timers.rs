@@ -48,9 +48,27 @@ impl Sandbox {
     /// The time before which it will not fall asleep by itself.
     pub fn deadline(&self) -> Timestamp {
         let record = self.record();
-        let active = self.door.last_active().map(|at| Timestamp::now().minus(at.elapsed()));
-        let by_traffic = active.unwrap_or(record.created_at).plus(record.idle_timeout);
+        let by_traffic = self.last_active().unwrap_or(record.created_at).plus(record.idle_timeout);
         by_traffic.max(record.awake_until.unwrap_or(by_traffic))
+    }
+
+    /// As far as this process knows.
+    fn last_active(&self) -> Option<Timestamp> {
+        self.door.last_active().map(|at| Timestamp::now().minus(at.elapsed()))
+    }
+
+    pub(crate) fn last_used(&self) -> Option<Timestamp> {
+        self.last_active().or(self.record().rest.map(|rest| rest.since))
+    }
+
+    /// Goes deeper, unless it has been woken or paused meanwhile.
+    pub(crate) async fn sink(self: &Arc<Self>, depth: Depth) -> Result<(), Error> {
+        let rest = self.record().rest;
+        let mut version = self.turn.lock().await;
+        if self.record().rest != rest || !self.record().may_sink_to(depth) {
+            return Ok(());
+        }
+        self.apply(&mut version, Event::Sink(depth)).await
     }
 
     async fn sleep_if_idle(self: Arc<Self>, awake_since: Instant) -> Result<(), Error> {

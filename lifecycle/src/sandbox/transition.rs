@@ -9,14 +9,14 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep, timeout};
 use wakegate_agent::AgentError;
-use wakegate_agent::protocol::{Launch, Status};
+use wakegate_agent::protocol::{ID_VARIABLE, Launch, Status};
 
 use super::Sandbox;
 use super::run::Run;
-use crate::backend::{Backend, Instance, Power};
+use crate::backend::{Backend, BackendError, Instance, Power};
 use crate::state::{self, Effect, Event, Plan};
 use crate::store::Version;
-use crate::{Action, Depth, Env, Error, Notice, PreviewHost, Record, State, StoreError, Timestamp};
+use crate::{Action, Class, Depth, Env, Error, Notice, PreviewHost, Record, Rest, State, StoreError, Timestamp};
 
 /// How long an owner's sleep, park or stop lets requests in flight finish.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(3);
@@ -79,7 +79,7 @@ impl Sandbox {
         let before = self.record().state;
         match self.step(version, event).await {
             Ok(()) => Ok(()),
-            Err(error @ Error::WrongState(_)) => Err(error),
+            Err(error @ (Error::WrongState(_) | Error::Backend(BackendError::Refused { .. }))) => Err(error),
             // The plan may have rested on a stale fact, such as a frozen container that has since been removed.
             Err(error) => {
                 let _ = self.reconcile(version).await;
@@ -136,29 +136,39 @@ impl Sandbox {
         let before = self.record.load_full();
         let Plan { next, effects } =
             state::plan(before.class, before.state, event).ok_or(Error::WrongState(before.state))?;
-        if next == before.state && effects.is_empty() {
+        let pauses = event == Event::Owner(Action::Pause);
+        if next == before.state && effects.is_empty() && !pauses {
             self.reopen_if_running();
             return Ok(());
+        }
+        if effects.contains(&Effect::PageOut) {
+            self.run().ok_or(Error::WrongState(before.state))?.instance.check_page_out()?;
         }
 
         let was_open = self.door.shut();
         if was_open && next != State::Destroyed && matches!(event, Event::Owner(_)) {
             self.drain().await;
         }
-        let after = self.record_in(next);
+        // A frozen agent answers nothing, so this is the last chance to ask.
+        let status = if effects.contains(&Effect::Freeze) { self.fresh_status().await } else { None };
+        let mut after = self.record_in(next);
+        if let Some(rest) = &mut after.rest {
+            let boot_restores_all = status.is_some_and(|status| status.guests == 0);
+            rest.keeps_processes = pauses || (rest.keeps_processes && !boot_restores_all);
+        }
         let store = &self.services.store;
         let intent = match (next, event) {
-            (State::Destroyed, _) => Some(State::Destroying),
+            (State::Destroyed, _) => Some(self.record_in(State::Destroying)),
             // Else a crash between the stop and the boot would look like the loss of the sandbox.
-            (_, Event::Owner(Action::Restart)) => Some(state::resting(before.class, Depth::Stopped)),
+            (_, Event::Owner(Action::Restart)) => Some(self.record_in(state::resting(before.class, Depth::Stopped))),
             (State::Running, _) => None,
-            _ => Some(next),
+            _ => Some(after.clone()),
         };
         if let Some(intent) = intent
-            && let Err(error) = store.update(&self.record_in(intent), version).await
+            && let Err(error) = store.update(&intent, version).await
         {
             // A full disk must not stand in the way of what relieves it. A sleep is recovered from the fact.
-            if !matches!((intent, &error), (State::Destroying | State::Sleeping(_), StoreError::Database(_))) {
+            if !matches!((intent.state, &error), (State::Destroying | State::Sleeping(_), StoreError::Database(_))) {
                 return Err(error.into());
             }
             tracing::warn!(sandbox = ?before.id, %error, "going ahead without the store");
@@ -199,10 +209,18 @@ impl Sandbox {
                 self.attach(Some(Run::new(self.door.new_run(), instance)));
             }
             Effect::Freeze => {
-                self.app_status().await;
                 let run = current()?;
                 run.fall_asleep();
                 run.instance.freeze().await?;
+            }
+            Effect::PageOut => {
+                let run = current()?;
+                let traffic_wakes_it = record.class == Class::Workspace && !matches!(record.state, State::Parked(_));
+                let released = tokio::select! {
+                    released = run.instance.page_out() => Some(released?),
+                    () = self.wake_wanted(), if traffic_wakes_it => None,
+                };
+                self.volatile.lock().released_bytes = released;
             }
             Effect::Thaw => current()?.instance.thaw().await?,
             Effect::Stop => {
@@ -222,7 +240,7 @@ impl Sandbox {
     /// The environment goes straight to the agent, so the engine never stores it.
     async fn launch(&self, record: &Record, instance: &dyn Instance) -> Result<(), Error> {
         let settings = &self.services.settings;
-        let mut own = BTreeMap::from([("WAKEGATE_SANDBOX_ID".to_owned(), record.id.to_string())]);
+        let mut own = BTreeMap::from([(ID_VARIABLE.to_owned(), record.id.to_string())]);
         for &port in &record.ports {
             own.insert(format!("WAKEGATE_URL_{port}"), settings.site.url(PreviewHost { sandbox: record.id, port }));
         }
@@ -241,8 +259,10 @@ impl Sandbox {
         let record = Record::clone(&self.record());
         let woke = state == State::Running && record.state.depth().is_some();
         let awake_until = record.awake_until.filter(|_| state == State::Running);
+        let rest = record.rest.unwrap_or(Rest { since: Timestamp::now(), keeps_processes: true });
         Record {
             state,
+            rest: state.depth().map(|_| rest),
             awake_until,
             wakes: record.wakes.saturating_add(woke.into()),
             updated_at: Timestamp::now(),
@@ -263,6 +283,7 @@ impl Sandbox {
             }
             _ => {}
         }
+        self.services.sleepers.note(self);
         self.services.announce(Notice::Changed { id, from, to, took: began.elapsed() });
     }
 

@@ -101,7 +101,17 @@ impl Sandbox {
             let task = self.services.runtime.spawn(self.clone().wake());
             task.map(|outcome| outcome.unwrap_or(Err(Unreachable::WakeFailed))).boxed().shared()
         };
-        self.volatile.lock().wake.get_or_insert_with(start).clone()
+        let wake = self.volatile.lock().wake.get_or_insert_with(start).clone();
+        self.wanted.notify_waiters();
+        wake
+    }
+
+    /// Completes once a wake is waiting for the lifecycle lock.
+    pub(super) async fn wake_wanted(&self) {
+        let wanted = self.wanted.notified();
+        if self.volatile.lock().wake.is_none() {
+            wanted.await;
+        }
     }
 
     async fn wake(self: Arc<Self>) -> Result<Lease, Unreachable> {

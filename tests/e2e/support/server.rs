@@ -116,8 +116,7 @@ impl Server {
 
     /// The most that has been resident so far, in bytes.
     pub(crate) fn peak_memory(&self) -> u64 {
-        let status = fs::read_to_string(format!("/proc/{}/status", self.pid())).unwrap();
-        status.split("VmHWM:").nth(1).unwrap().split_whitespace().next().unwrap().parse::<u64>().unwrap() << 10
+        memory_of(self.pid(), "VmHWM")
     }
 
     /// `path` follows `/v1/sandboxes`.
@@ -257,6 +256,11 @@ impl Preview<'_> {
         format!("wakegate-{}", self.id)
     }
 
+    /// A field of the test app's `/proc/PID/status`, in bytes.
+    pub(crate) fn app_memory(&self, field: &str) -> u64 {
+        memory_of(processes_with(&self.id).into_iter().find(|(_, name, _)| name == "test-app").unwrap().0, field)
+    }
+
     /// What the kernel says of the test app: `on`, `frozen` or `off`.
     pub(crate) fn fact(&self) -> &'static str {
         let Some((pid, _, state)) = processes_with(&self.id).into_iter().find(|(_, name, _)| name == "test-app") else {
@@ -273,6 +277,11 @@ impl Preview<'_> {
         };
         if state == 'T' || cgroups.lines().any(is_frozen) { "frozen" } else { "on" }
     }
+}
+
+fn memory_of(pid: impl std::fmt::Display, field: &str) -> u64 {
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
+    status.split(&format!("{field}:")).nth(1).unwrap().split_whitespace().next().unwrap().parse::<u64>().unwrap() << 10
 }
 
 fn describe(answer: &Answer) -> String {

@@ -1,0 +1,128 @@
+//! Moves a frozen sandbox's memory to swap, and makes the way back short.
+//!
+//! Left alone, a woken app would wait for the disk a page at a time. But an app touches much the same pages at every
+//! wake. So those are noted, and read ahead the next time: a few right after the page-out, and the rest at the thaw.
+
+use std::fs::{self, File};
+use std::io;
+use std::process::Stdio;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use procfs::process::MemoryPageFlags;
+use tokio::process::Command;
+use tokio::task::spawn_blocking;
+
+use super::Cgroup;
+use super::pages::Pages;
+
+/// What is in memory this long after a wake is what the wake needed.
+const SAMPLE_AFTER: Duration = Duration::from_millis(500);
+/// A wake that touched more was no ordinary one, and reading it all ahead would only delay the first response.
+const MAX_HOT_BYTES: u64 = 64 << 20;
+/// One part in this many of a sandbox's memory may be read back at once. It stays clean, so the kernel can drop it.
+const KEPT_WARM: u64 = 16;
+
+#[derive(Clone)]
+pub(crate) struct Pager {
+    cgroup: Cgroup,
+    notes: Arc<Mutex<Notes>>,
+}
+
+#[derive(Default)]
+struct Notes {
+    hot: Arc<Pages>,
+    phase: Phase,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Phase {
+    #[default]
+    Resident,
+    PagedOut,
+    /// Thawed, and what it has touched is not noted yet.
+    Returning,
+}
+
+impl Pager {
+    /// `None` without the memory controller, or the right to use it. On v2 that takes Linux 5.19.
+    pub(crate) fn new(cgroup: Cgroup) -> Option<Self> {
+        let pager = Self { cgroup, notes: Arc::default() };
+        pager.control().is_ok().then_some(pager)
+    }
+
+    /// Returns the bytes really freed. May be cancelled, which leaves the rest in memory.
+    pub(crate) async fn page_out(&self) -> io::Result<u64> {
+        let (before, pager) = (self.usage()?, self.clone());
+        // The kernel charges a file to whoever read it first, so this would take a program's code from its neighbours.
+        let shared = spawn_blocking(move || {
+            pager.sample();
+            let is_shared = |page: MemoryPageFlags| {
+                page.contains(MemoryPageFlags::FILE) && !page.contains(MemoryPageFlags::MMAP_EXCLUSIVE)
+            };
+            Pages::resident(&pager.pids(), is_shared)
+        });
+        let shared = shared.await?;
+        self.notes.lock().phase = Phase::PagedOut;
+        self.reclaim(before).await?;
+
+        let hot = self.notes.lock().hot.clone();
+        spawn_blocking(move || {
+            shared.prefetch(u64::MAX);
+            hot.prefetch(before / KEPT_WARM);
+        })
+        .await?;
+        Ok(before.saturating_sub(self.usage()?))
+    }
+
+    /// To be called at every thaw. Returns at once.
+    pub(crate) fn prefetch(&self) {
+        let mut notes = self.notes.lock();
+        if notes.phase == Phase::PagedOut {
+            notes.phase = Phase::Returning;
+            let (hot, pager) = (notes.hot.clone(), self.clone());
+            spawn_blocking(move || hot.prefetch(u64::MAX));
+            tokio::spawn(async move {
+                tokio::time::sleep(SAMPLE_AFTER).await;
+                spawn_blocking(move || pager.sample());
+            });
+        }
+    }
+
+    fn sample(&self) {
+        if self.notes.lock().phase != Phase::Returning {
+            return;
+        }
+        let touched = Pages::resident(&self.pids(), |_| true);
+        let mut notes = self.notes.lock();
+        if notes.phase == Phase::Returning {
+            notes.phase = Phase::Resident;
+            if touched.bytes() <= MAX_HOT_BYTES {
+                notes.hot = touched.into();
+            }
+        }
+    }
+
+    /// The write lasts as long as the disk takes, and only a signal ends it early. So a child process makes it.
+    async fn reclaim(&self, bytes: u64) -> io::Result<()> {
+        let mut write = Command::new("echo");
+        write.arg(bytes.to_string()).stdout(self.control()?).stderr(Stdio::null()).kill_on_drop(true);
+        // It fails with EAGAIN unless every byte could be freed, which is the usual outcome and a success.
+        write.status().await.map(drop)
+    }
+
+    fn control(&self) -> io::Result<File> {
+        File::options().write(true).open(self.cgroup.file("memory.force_empty", "memory.reclaim"))
+    }
+
+    fn usage(&self) -> io::Result<u64> {
+        let bytes = fs::read_to_string(self.cgroup.file("memory.usage_in_bytes", "memory.current"))?;
+        bytes.trim().parse().map_err(io::Error::other)
+    }
+
+    fn pids(&self) -> Vec<i32> {
+        let listed = fs::read_to_string(self.cgroup.file("cgroup.procs", "cgroup.procs")).unwrap_or_default();
+        listed.lines().filter_map(|pid| pid.parse().ok()).collect()
+    }
+}
