@@ -3,37 +3,50 @@
 import argparse
 import os
 import subprocess
-import tempfile
 from pathlib import Path
 
-from bench import load, peers, wake
-from rig.gateway import serve
+from bench import density, idle, load, page, scale, store, wake
+from bench.options import Options
+from bench.stage import OTHER_CORE
+
+TABLES = {
+    "load": load.measure,
+    "idle": idle.measure,
+    "hosts": scale.hosts,
+    "workers": scale.workers,
+    "flood": scale.flood,
+    "store": store.measure,
+    "page": page.measure,
+    "wake": wake.measure,
+    "density": density.measure,
+}
+VERSIONS = ["nginx -v", "haproxy -v", "caddy version", "traefik version", "h2load --version", "dockerd -v", "node -v"]
 
 
 def describe_machine() -> str:
     cpu = next(line for line in Path("/proc/cpuinfo").read_text().splitlines() if line.startswith("model name"))
-    commands = [["nginx", "-v"], ["haproxy", "-v"], ["h2load", "--version"], ["dockerd", "-v"], ["node", "-v"]]
-    versions = [subprocess.check_output(command, stderr=subprocess.STDOUT, text=True) for command in commands]
     lines = [f"{cpu.split(': ')[1]}, {os.cpu_count()} cores, Linux {os.uname().release}"]
-    return "\n".join(lines + [version.splitlines()[0] for version in versions])
+    for command in VERSIONS:
+        version = subprocess.check_output(command.split(), stderr=subprocess.STDOUT, text=True)
+        lines.append(f"{command}: {version.splitlines()[0]}")
+    return "\n".join(lines)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="bench/run", description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="fewer rounds and requests, for a working loop")
-    parser.add_argument("--only", choices=["load", "wake"], help="one of the two tables")
-    options = parser.parse_args()
+    parser.add_argument("--quick", action="store_true", help="fewer rounds and less work, for a working loop")
+    parser.add_argument("--only", nargs="+", choices=TABLES, default=TABLES, help="only these tables")
+    parser.add_argument("--rows", default="", metavar="PATTERN", help="only these rows of `load`, `idle` and `wake`")
+    parser.add_argument("--peers", default="", metavar="PATTERN", help="only these peers")
+    parser.add_argument("--baseline", metavar="PROGRAM", help="another build of Wakegate, as one more peer")
+    parser.add_argument("--chart", type=Path, default=os.environ["RIG_CHART"], help="where `load` writes its chart")
+    arguments = vars(parser.parse_args())
+    tables = arguments.pop("only")
     print(describe_machine(), flush=True)
-    os.sched_setaffinity(0, {peers.OTHER_CORE})
-
-    if options.only != "wake":
-        with tempfile.TemporaryDirectory() as folder, peers.all_running(Path(folder)) as proxies:
-            load.measure(proxies, Path(folder), rounds=3 if options.quick else 7, scale=0.4 if options.quick else 1)
-    if options.only != "load":
-        # A wake is measured as users meet it, with nothing pinned.
-        os.sched_setaffinity(0, range(os.cpu_count() or 1))
-        with tempfile.TemporaryDirectory() as folder, serve(Path(folder)) as gateway:
-            wake.measure(gateway, thaws=30 if options.quick else 200, boots=5 if options.quick else 30)
+    for table in tables:
+        # Whatever a table starts inherits this, unless the table says otherwise.
+        os.sched_setaffinity(0, {OTHER_CORE})
+        TABLES[table](Options(**arguments))
 
 
 main()

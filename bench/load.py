@@ -1,100 +1,94 @@
-"""What a request costs each proxy."""
+"""What a request, a message or a connection costs each proxy."""
 
-import re
 import statistics
-import subprocess
+from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from functools import partial
 
-from bench.peers import SIZES, Proxy
-from bench.report import percentile, print_table, with_spread
-
-BROWSER_HEADERS = [
-    "user-agent: Mozilla/5.0 (X11; Linux x86_64) AppleWebKit/537.36 (KHTML, like Gecko) Chrome/140.0.0.0 Safari/537.36",
-    "accept: */*",
-    "accept-encoding: gzip, deflate, br, zstd",
-    "accept-language: en-GB,en;q=0.9",
-    'sec-ch-ua: "Chromium";v="140", "Not=A?Brand";v="24"',
-    "sec-ch-ua-mobile: ?0",
-    'sec-ch-ua-platform: "Linux"',
-    "sec-fetch-dest: empty",
-    "sec-fetch-mode: cors",
-    "sec-fetch-site: same-origin",
-]
-H1 = "--h1 --clients 64"
-H2 = "--clients 8 --max-concurrent-streams 16"
+from bench import chart
+from bench.generators import Driver, H2load, Pace
+from bench.options import Options
+from bench.peers import RELAY, Origin, Proxy, app_origin, file_origin, start_all
+from bench.report import print_table, ratios, with_spread
+from bench.stage import new_stage
 
 
 @dataclass(frozen=True)
 class Work:
     name: str
-    options: str
-    file: str
-    requests: int
+    origin: Origin
+    generator: H2load | Driver
+    # The least that is worth a run. A run is as many times this as fit its time.
+    batch: int
+    suits_relay: bool = True
 
 
 @dataclass(frozen=True)
 class Sample:
     cpu_micros: float
-    per_second: float
-    p99_millis: float
+    pace: Pace
 
 
 ROWS = [
-    Work("h1 1 KiB", H1, "1k", 100_000),
-    Work("h2 1 KiB", H2, "1k", 100_000),
-    Work("h1 32 KiB", H1, "32k", 40_000),
-    Work("h2 32 KiB", H2, "32k", 40_000),
-    Work("h1 1 MiB", "--h1 --clients 8", "1m", 2_000),
+    Work("h1 1 KiB", file_origin, H2load(64, None, "1k"), 6400),
+    Work("h2 1 KiB", file_origin, H2load(8, 16, "1k"), 6400, suits_relay=False),
+    Work("h1 32 KiB", file_origin, H2load(64, None, "32k"), 3200),
+    Work("h2 32 KiB", file_origin, H2load(8, 16, "32k"), 3200, suits_relay=False),
+    Work("h1 1 MiB down", file_origin, H2load(8, None, "1m"), 200),
+    Work("h2 1 MiB down", file_origin, H2load(4, 2, "1m"), 200, suits_relay=False),
+    Work("New TLS, full", file_origin, Driver("full", 16), 320, suits_relay=False),
+    Work("New TLS, resumed", file_origin, Driver("resumed", 16), 320, suits_relay=False),
+    Work("h1 1 MiB up", app_origin, H2load(8, None, "1k", upload=True), 200),
+    Work("h2 1 MiB up", app_origin, H2load(4, 2, "1k", upload=True), 200, suits_relay=False),
+    Work("WebSocket echo", app_origin, Driver("echo", 64), 12_800),
 ]
 
 
-def run(proxy: Proxy, work: Work, requests: int, log: Path) -> Sample:
-    """Fails unless every response is a 200, and their lengths add up."""
-    origin = f"https://{proxy.host}:{proxy.port}"
-    headers = [*BROWSER_HEADERS, f"referer: {origin}/", f"cookie: theme=dark; {proxy.cookie}"]
-    command = ["h2load", *work.options.split(), f"--requests={requests}", f"--log-file={log}"]
-    command += ["--tls13-ciphers=TLS_AES_128_GCM_SHA256", f"--connect-to=127.0.0.1:{proxy.port}"]
-    command += [*(f"--header={header}" for header in headers), f"{origin}/{work.file}"]
-    log.unlink(missing_ok=True)
-
-    before = proxy.cpu_seconds()
-    output = subprocess.run(command, check=True, capture_output=True, text=True, timeout=300).stdout
-    cpu = proxy.cpu_seconds() - before
-
-    responses = [line.split() for line in log.read_text().splitlines()]
-    rate = re.search(r"([\d.]+) req/s", output)
-    whole = f"({requests * SIZES[work.file]}) data" in output
-    if not rate or not whole or [status for _, status, _ in responses] != ["200"] * requests:
-        raise RuntimeError(f"{proxy.name} failed at {work.name}:\n{output}")
-    p99 = percentile([int(micros) for *_, micros in responses], 99) / 1000
-    return Sample(cpu / requests * 1e6, float(rate[1]), p99)
+def sample(work: Work, proxy: Proxy, count: int) -> Sample:
+    before = proxy.usage.cpu_seconds()
+    pace = work.generator(proxy, count)
+    return Sample((proxy.usage.cpu_seconds() - before) / count * 1e6, pace)
 
 
-def measure(proxies: list[Proxy], folder: Path, rounds: int, scale: float) -> None:
+def compare(work: Work, proxies: Sequence[Proxy], options: Options) -> dict[str, list[Sample]]:
+    """A warm-up finds out how much work fills a run, so that slow proxies take no longer than fast ones."""
+    seconds = 0.7 if options.quick else 1.5
+    batches = [round(work.generator(proxy, work.batch).per_second * seconds / work.batch) for proxy in proxies]
+    runs = [partial(sample, work, proxy, max(1, n) * work.batch) for proxy, n in zip(proxies, batches, strict=True)]
+    return dict(zip((proxy.name for proxy in proxies), options.interleave(runs, lambda run: run()), strict=True))
+
+
+def print_comparisons(results: dict[str, dict[str, list[Sample]]]) -> None:
     table = []
-    for work in ROWS:
-        requests = int(work.requests * scale)
-        samples: dict[Proxy, list[Sample]] = {proxy: [] for proxy in proxies}
-        for proxy in proxies:
-            run(proxy, work, requests // 10, folder / "warm-up.log")
-        for turn in range(rounds):
-            # Each round starts with another proxy, so that none always follows the same one.
-            first = turn % len(proxies)
-            for proxy in proxies[first:] + proxies[:first]:
-                samples[proxy].append(run(proxy, work, requests, folder / "requests.log"))
-        for proxy, own in samples.items():
-            ratios = [
-                theirs.cpu_micros / ours.cpu_micros for theirs, ours in zip(own, samples[proxies[0]], strict=True)
-            ]
+    for work, samples in results.items():
+        first = [sample.cpu_micros for sample in next(iter(samples.values()))]
+        for index, (proxy, own) in enumerate(samples.items()):
+            micros = [sample.cpu_micros for sample in own]
             table.append(
                 [
-                    work.name if proxy is proxies[0] else "",
-                    proxy.name,
-                    with_spread([sample.cpu_micros for sample in own], 1),
-                    "" if proxy is proxies[0] else with_spread(ratios, 2),
-                    f"{statistics.median(sample.per_second for sample in own):,.0f}",
-                    f"{statistics.median(sample.p99_millis for sample in own):.1f}",
+                    "" if index else work,
+                    proxy,
+                    with_spread(micros, 1 if max(micros) < 100 else 0),
+                    with_spread(ratios(micros, first), 2) if index else "",
+                    f"{statistics.median(sample.pace.per_second for sample in own):,.0f}",
+                    f"{statistics.median(sample.pace.p99_millis for sample in own):.1f}",
                 ]
             )
-    print_table(["Work", "Proxy", "CPU µs a request", "Times Wakegate's", "Requests/s", "p99 ms"], table)
+    print_table(["Work", "Proxy", "CPU µs each", "Times the first", "A second", "p99 ms"], table)
+
+
+def measure(options: Options) -> None:
+    results = {}
+    for origin in [file_origin, app_origin]:
+        if rows := [work for work in ROWS if work.origin is origin and options.wants_row(work.name)]:
+            with new_stage() as stage:
+                proxies = start_all(stage, origin, options)
+                for work in rows:
+                    suited = [proxy for proxy in proxies if work.suits_relay or proxy.name != RELAY]
+                    results[work.name] = compare(work, suited, options)
+    print_comparisons(results)
+    micros = {
+        work: {proxy: [sample.cpu_micros for sample in own] for proxy, own in samples.items()}
+        for work, samples in results.items()
+    }
+    options.chart.write_text(chart.draw(micros))

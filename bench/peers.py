@@ -1,104 +1,143 @@
 """The proxies under test, each on one core and all in front of one origin."""
 
 import http.client
-import os
-import subprocess
 import urllib.parse
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
-from string import Template
 
-from rig.gateway import Preview, serve
-from rig.net import connect, wait_for_port
+from bench.options import Options
+from bench.stage import OTHER_CORE, PORTS, PROXY_CORE, Stage, on_core, own_program
+from bench.usage import Usage
+from rig.gateway import Gateway, serve
+from rig.net import connect, wait_for_port, wait_until
 
-PROXY_CORE = 0
-# The origin and the load generator.
-OTHER_CORE = 1
 PASSWORD = "benchmark password"
-SIZES = {"1k": 1 << 10, "32k": 32 << 10, "1m": 1 << 20}
-# The benchmark has a network namespace to itself, so these are free.
-PORTS = {"origin": 9000, "nginx": 9001, "nginx_auth": 9002, "haproxy": 9003}
+WAKEGATE = "Wakegate, gate on"
+RELAY = "TLS relay, the floor"
+
+# Gives the command that serves on a port.
+Origin = Callable[[Stage, int], list[str]]
+
+
+def file_origin(stage: Stage, port: int) -> list[str]:
+    return stage.nginx("origin.conf", port)
+
+
+def app_origin(_: Stage, port: int) -> list[str]:
+    return [own_program("app"), str(port)]
+
+
+@dataclass(frozen=True)
+class Host:
+    name: str
+    cookie: str
 
 
 @dataclass(frozen=True)
 class Proxy:
     name: str
-    pid: int
+    usage: Usage
     port: int
-    host: str
-    cookie: str
+    authority: Path
+    hosts: Sequence[Host]
     gated: bool
 
-    def cpu_seconds(self) -> float:
-        """Of all its threads, and of nginx's worker."""
-        pids = [self.pid] + (children(self.pid) if self.name.startswith("nginx") else [])
-        tasks = [task for pid in pids for task in Path(f"/proc/{pid}/task").iterdir()]
-        return sum(int((task / "schedstat").read_text().split()[0]) for task in tasks) / 1e9
 
-
-def children(pid: int) -> list[int]:
-    return [int(child) for child in subprocess.check_output(["pgrep", "--parent", str(pid)]).split()]
-
-
-def sign_in(preview: Preview) -> tuple[http.client.HTTPConnection, str]:
-    """An open connection, and the cookie."""
-    url = urllib.parse.urlsplit(preview.url)
-    connection = connect(url.hostname or "", url.port or 443)
+def sign_in(url: str) -> tuple[http.client.HTTPConnection, Host]:
+    """An open connection too."""
+    parts = urllib.parse.urlsplit(url)
+    connection = connect(parts.hostname or "", parts.port or 443)
     connection.request("POST", "/__wakegate/login", urllib.parse.urlencode({"password": PASSWORD}))
     response = connection.getresponse()
     response.read()
-    return connection, response.headers["set-cookie"].split(";")[0]
+    return connection, Host(connection.host, response.headers["set-cookie"].split(";")[0])
+
+
+def behind(gateway: Gateway, command: list[str], ports: list[int], name: str = WAKEGATE) -> Proxy:
+    """Runs the command as a gated sandbox that stays awake, and signs in to each of its ports."""
+    fields = {"backend": "process", "preview_password": PASSWORD, "timeout_secs": 86_400}
+    hosts = []
+    for port, url in zip(ports, gateway.create(command=command, ports=ports, **fields).urls, strict=True):
+        wait_for_port(port)
+        connection, host = sign_in(url)
+        connection.close()
+        hosts.append(host)
+    return Proxy(name, Usage(gateway.pid), connection.port, gateway.ca, hosts, gated=True)
+
+
+def start_gateway(stage: Stage, pinned: bool = True, settings: str = "", program: str | None = None) -> Gateway:
+    prefix = on_core(PROXY_CORE) if pinned else []
+    return stage.running.enter_context(serve(stage.folder / f"gateway-{next(PORTS)}", prefix, settings, program))
+
+
+def start_all(stage: Stage, origin: Origin, options: Options) -> list[Proxy]:
+    """Wakegate comes first. Its sandbox is the origin of the peers too."""
+
+    def wakegate(port: int, name: str, program: str | None) -> Proxy:
+        return behind(start_gateway(stage, program=program), on_core(OTHER_CORE) + origin(stage, port), [port], name)
+
+    upstream, auth_service = next(PORTS), next(PORTS)
+    proxies = [wakegate(upstream, WAKEGATE, None)]
+    if options.baseline:
+        proxies.append(wakegate(next(PORTS), "Wakegate, baseline", options.baseline))
+    stage.start(on_core(OTHER_CORE) + file_origin(stage, auth_service), auth_service)
+
+    for name, gated, command in peers(stage, upstream, auth_service):
+        if options.wants_peer(name):
+            port = next(PORTS)
+            usage = Usage(stage.start(on_core(PROXY_CORE) + command(port), port), with_children=True)
+            proxies.append(
+                replace(proxies[0], name=name, usage=usage, port=port, authority=stage.certificate, gated=gated)
+            )
+    for proxy in proxies:
+        check_gate(proxy)
+    return proxies
+
+
+def peers(stage: Stage, origin: int, auth_service: int) -> list[tuple[str, bool, Callable[[int], list[str]]]]:
+    """Each one's name, whether it has a gate, and its command for a port."""
+    values = {"origin": origin, "auth_service": auth_service}
+
+    def own(name: str) -> Callable[[int], list[str]]:
+        return lambda port: [own_program(name), *map(str, [port, origin, stage.certificate, stage.key])]
+
+    def caddy(port: int) -> list[str]:
+        return ["caddy", "run", "--adapter", "caddyfile", "--config", stage.configure("Caddyfile", port, **values)]
+
+    def traefik(port: int) -> list[str]:
+        return [
+            "traefik",
+            f"--entrypoints.preview.address=127.0.0.1:{port}",
+            "--entrypoints.preview.transport.lifecycle.gracetimeout=1s",
+            f"--providers.file.filename={stage.configure('traefik.toml', port, **values)}",
+            "--serverstransport.maxidleconnsperhost=512",
+            "--global.checknewversion=false",
+        ]
+
+    return [
+        (RELAY, False, own("relay")),
+        ("nginx, no gate", False, lambda port: stage.nginx("nginx.conf", port, auth="off", **values)),
+        (
+            "HAProxy, no gate",
+            False,
+            lambda port: ["haproxy", "-db", "-f", stage.configure("haproxy.cfg", port, **values)],
+        ),
+        ("Pingora, no gate", False, own("pingora")),
+        ("nginx with auth_request", True, lambda port: stage.nginx("nginx.conf", port, auth="/auth", **values)),
+        ("Caddy with forward auth", True, caddy),
+        ("Traefik with forward auth", True, traefik),
+    ]
 
 
 def check_gate(proxy: Proxy) -> None:
-    connection = connect(proxy.host, proxy.port)
-    connection.request("GET", "/1k")
-    status = connection.getresponse().status
-    connection.close()
-    if status != (401 if proxy.gated else 200):
-        raise RuntimeError(f"{proxy.name} answered {status} to a request with no cookie")
+    def status() -> int | None:
+        with suppress(OSError), closing(connect(proxy.hosts[0].name, proxy.port)) as connection:
+            connection.request("GET", "/1k")
+            return connection.getresponse().status
+        return None
 
-
-@contextmanager
-def all_running(folder: Path) -> Iterator[list[Proxy]]:
-    """Wakegate comes first."""
-    folder.chmod(0o755)
-    for name, size in SIZES.items():
-        (folder / name).write_bytes(os.urandom(size))
-    certificate = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=peer -keyout peer.pem.key"
-    subprocess.run(["openssl", *certificate.split(), "-out", "peer.pem"], cwd=folder, check=True, capture_output=True)
-
-    def configure(template: str, name: str, **values: object) -> str:
-        text = (Path(__file__).parent / "peers" / template).read_text()
-        (folder / name).write_text(Template(text).substitute(PORTS, folder=folder, name=name, **values))
-        return str(folder / name)
-
-    def nginx(template: str, name: str, **values: object) -> list[str]:
-        return ["nginx", "-e", "stderr", "-p", str(folder), "-c", configure(template, f"{name}.conf", **values)]
-
-    pinned = ["taskset", "--cpu-list", str(PROXY_CORE)]
-    with ExitStack() as running:
-        gateway = running.enter_context(serve(folder, pinned))
-        origin = ["taskset", "--cpu-list", str(OTHER_CORE), *nginx("origin.conf", "origin")]
-        preview = gateway.create(backend="process", command=origin, ports=[PORTS["origin"]], preview_password=PASSWORD)
-        # The peers' traffic is no activity of the sandbox's, but Wakegate's turn comes well within its idle timeout.
-        wait_for_port(PORTS["origin"])
-        connection, cookie = sign_in(preview)
-        connection.close()
-        proxies = [Proxy("Wakegate, gate on", gateway.pid, connection.port, connection.host, cookie, gated=True)]
-
-        with_auth = nginx("nginx.conf", "auth", port=PORTS["nginx_auth"], auth="/auth")
-        for name, port, command in [
-            ("nginx with auth_request", PORTS["nginx_auth"], with_auth),
-            ("nginx, no gate", PORTS["nginx"], nginx("nginx.conf", "open", port=PORTS["nginx"], auth="off")),
-            ("HAProxy, no gate", PORTS["haproxy"], ["haproxy", "-db", "-f", configure("haproxy.cfg", "haproxy.cfg")]),
-        ]:
-            process = running.enter_context(subprocess.Popen([*pinned, *command]))
-            running.callback(process.terminate)
-            wait_for_port(port)
-            proxies.append(Proxy(name, process.pid, port, connection.host, cookie, gated=command is with_auth))
-        for proxy in proxies:
-            check_gate(proxy)
-        yield proxies
+    # Traefik listens before it has read its routes.
+    expected = 401 if proxy.gated else 200
+    wait_until(lambda: status() == expected, f"{proxy.name} answers {expected} to a request with no cookie")

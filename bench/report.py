@@ -19,3 +19,8 @@ def print_table(head: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
     print()
     for row in [head, ["---"] * len(head), *rows]:
         print(f"| {' | '.join(row)} |", flush=True)
+
+
+def ratios(these: Sequence[float], those: Sequence[float]) -> list[float]:
+    """Within each round."""
+    return [this / that for this, that in zip(these, those, strict=True)]

@@ -46,14 +46,18 @@ class Gateway:
 
     def create(self, **fields: object) -> "Preview":
         created = self.api("POST", "", {"lifecycle": "workspace", **fields})
-        return Preview(self, created["sandbox"]["id"], created["routes"][0]["url"])
+        return Preview(self, created["sandbox"]["id"], [route["url"] for route in created["routes"]])
 
 
 @dataclass(frozen=True)
 class Preview:
     gateway: Gateway
     id: str
-    url: str
+    urls: list[str]
+
+    @property
+    def url(self) -> str:
+        return self.urls[0]
 
     def show(self) -> Json:
         sandbox: Json = self.gateway.api("GET", f"/{self.id}")["sandbox"]
@@ -64,11 +68,14 @@ class Preview:
 
 
 @contextmanager
-def serve(folder: Path, prefix: Sequence[str] = (), settings: str = "") -> Iterator[Gateway]:
-    """Runs the program in RIG_WAKEGATE, behind `prefix`, and destroys its sandboxes afterwards."""
+def serve(
+    folder: Path, prefix: Sequence[str] = (), settings: str = "", program: str | None = None, destroy: bool = True
+) -> Iterator[Gateway]:
+    """Runs `program`, or the one in RIG_WAKEGATE, behind `prefix`, and destroys its sandboxes afterwards."""
+    folder.mkdir(exist_ok=True)
     config = folder / "wakegate.toml"
     config.write_text(SETTINGS + settings)
-    command = [*prefix, os.environ["RIG_WAKEGATE"], "serve", "--config", str(config)]
+    command = [*prefix, program or os.environ["RIG_WAKEGATE"], "serve", "--config", str(config)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
             api_url = next(line.split()[1] for line in process.stdout or () if line.startswith("API"))
@@ -76,7 +83,8 @@ def serve(folder: Path, prefix: Sequence[str] = (), settings: str = "") -> Itera
             try:
                 yield gateway
             finally:
-                for sandbox in gateway.api("GET", "?limit=100")["sandboxes"]:
-                    gateway.api("POST", f"/{sandbox['id']}/destroy")
+                while destroy and (left := gateway.api("GET", "?limit=100")["sandboxes"]):
+                    for sandbox in left:
+                        gateway.api("POST", f"/{sandbox['id']}/destroy")
         finally:
             process.terminate()

@@ -36,11 +36,13 @@ python_tools() {
   PATH=$CACHE/python/bin:$PATH
 }
 
+# conda_program NAME: puts it first on PATH.
+conda_program() {
+  [[ -e $CACHE/$1 ]] || micromamba create --yes --quiet --prefix "$CACHE/$1" --channel conda-forge "$1" >/dev/null
+  PATH=$CACHE/$1/bin:$CACHE/$1/sbin:$PATH
+}
+
 # conda-forge's nginx is years newer than Debian's, and so the fairer peer.
 nginx_program() {
-  if [[ ! -e $CACHE/nginx ]] && command -v micromamba >/dev/null; then
-    micromamba create --yes --quiet --prefix "$CACHE/nginx" --channel conda-forge nginx >/dev/null
-  fi
-  [[ -e $CACHE/nginx ]] || debian_packages nginx
-  PATH=$CACHE/nginx/sbin:$PATH
+  if command -v micromamba >/dev/null; then conda_program nginx; else debian_packages nginx; fi
 }
