@@ -3,11 +3,12 @@
 import argparse
 import os
 import subprocess
+from contextlib import nullcontext
 from pathlib import Path
 
 from bench import density, idle, load, page, scale, store, wake
 from bench.options import Options
-from bench.stage import OTHER_CORE
+from bench.stage import OTHER_CORE, own_network
 
 TABLES = {
     "load": load.measure,
@@ -20,6 +21,7 @@ TABLES = {
     "wake": wake.measure,
     "density": density.measure,
 }
+WITH_DOCKER = ["store", "wake", "density"]
 VERSIONS = ["nginx -v", "haproxy -v", "caddy version", "traefik version", "h2load --version", "dockerd -v", "node -v"]
 
 
@@ -46,7 +48,8 @@ def main() -> None:
     for table in tables:
         # Whatever a table starts inherits this, unless the table says otherwise.
         os.sched_setaffinity(0, {OTHER_CORE})
-        TABLES[table](Options(**arguments))
+        with nullcontext() if table in WITH_DOCKER else own_network():
+            TABLES[table](Options(**arguments))
 
 
 main()

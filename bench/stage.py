@@ -10,11 +10,13 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from string import Template
 
+from bench.usage import LIBC
 from rig.net import wait_for_port
 
 PROXY_CORE = 0
 # The origins and the load generators.
 OTHER_CORE = 1
+CLONE_NEWNET = 0x4000_0000
 SIZES = {"1k": 1 << 10, "32k": 32 << 10, "1m": 1 << 20}
 
 # The benchmark has a network namespace to itself, so these are free.
@@ -70,3 +72,16 @@ class Stage:
 def new_stage() -> Iterator[Stage]:
     with tempfile.TemporaryDirectory() as folder, ExitStack() as running:
         yield Stage(Path(folder), running)
+
+
+@contextmanager
+def own_network() -> Iterator[None]:
+    """Away from the engine, whose firewall rules would add to every packet's cost."""
+    with open("/proc/self/ns/net") as home:
+        if LIBC.unshare(CLONE_NEWNET):
+            raise PermissionError("cannot make a network namespace")
+        try:
+            subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+            yield
+        finally:
+            LIBC.setns(home.fileno(), CLONE_NEWNET)

@@ -2,6 +2,8 @@ use std::io;
 use std::net::SocketAddr;
 use std::time::Duration;
 
+use nix::sys::socket::setsockopt;
+use nix::sys::socket::sockopt::TcpCongestion;
 use tokio::net::{TcpSocket, TcpStream};
 
 /// A local handshake finishes inside `connect`, unless the accept queue is full and the kernel drops the SYN. Its
@@ -31,5 +33,8 @@ fn means_not_listening(error: &io::Error) -> bool {
 
 /// A socket of the address's family, in the calling thread's network namespace.
 pub fn socket_for(address: SocketAddr) -> io::Result<TcpSocket> {
-    if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }
+    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    // Loopback has no congestion, and a host's default may be BBR, whose pacing takes a timer for every burst.
+    let _ = setsockopt(&socket, TcpCongestion, &"reno".into());
+    Ok(socket)
 }

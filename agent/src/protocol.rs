@@ -63,7 +63,7 @@ pub enum Reply {
 }
 
 /// What a boot runs.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Launch {
     pub program: Program,
     /// Added to the agent's own environment.

@@ -114,7 +114,8 @@ pub(crate) fn mac(key: &hmac::Key, parts: &[&[u8]]) -> [u8; 32] {
     tag
 }
 
-pub(crate) fn same_secret(a: &[u8], b: &[u8]) -> bool {
+/// Takes the same time wherever they differ.
+pub fn same_secret(a: &[u8], b: &[u8]) -> bool {
     aws_lc_rs::constant_time::verify_slices_are_equal(a, b).is_ok()
 }
 

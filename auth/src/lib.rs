@@ -11,7 +11,7 @@ mod throttle;
 mod token;
 mod verifier;
 
-pub use keys::{Keys, KeysError, Sealed, ServerSecret, random_bytes};
+pub use keys::{Keys, KeysError, Sealed, ServerSecret, random_bytes, same_secret};
 pub use link::{LinkDigest, LinkId, LinkToken};
 pub use password::{Password, PasswordError, PasswordHash};
 pub use redirect::is_local_path;

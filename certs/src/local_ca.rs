@@ -17,6 +17,8 @@ const CA_LIFETIME: Duration = Duration::days(20 * 365);
 const WILDCARD_LIFETIME: Duration = Duration::days(90);
 /// For visitors whose clocks run behind.
 const BACKDATING: Duration = Duration::days(1);
+/// The default is P-384, whose signature alone doubles the cost of a handshake.
+const KEY_TYPE: &rcgen::SignatureAlgorithm = &rcgen::PKCS_ECDSA_P256_SHA256;
 const CERTIFICATE_START: &str = "-----BEGIN CERTIFICATE-----";
 
 pub struct LocalCa {
@@ -35,7 +37,7 @@ impl LocalCa {
         let stored = match storage.load(&name)? {
             Some(stored) => stored,
             None => {
-                let key = KeyPair::generate()?;
+                let key = KeyPair::generate_for(KEY_TYPE)?;
                 let made = key.serialize_pem() + &authority(domain, &key).self_signed(&key)?.pem();
                 storage.save(&name, &made)?;
                 made
@@ -59,7 +61,7 @@ impl LocalCa {
         params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
         params.use_authority_key_identifier_extension = true;
-        let key = KeyPair::generate()?;
+        let key = KeyPair::generate_for(KEY_TYPE)?;
         let certificate = params.signed_by(&key, &self.issuer)?;
         from_pem(certificate.pem().as_bytes(), key.serialize_pem().as_bytes(), &self.domain)
     }
@@ -116,6 +118,12 @@ mod tests {
             self.0.borrow_mut().insert(name.into(), contents.into());
             Ok(())
         }
+    }
+
+    #[test]
+    fn the_wildcard_signs_with_p256() {
+        let wildcard = LocalCa::open(&Memory::default(), "preview.test").unwrap().issue_wildcard().unwrap();
+        assert!(wildcard.key.choose_scheme(&[rustls::SignatureScheme::ECDSA_NISTP256_SHA256]).is_some());
     }
 
     fn trusts(ca: &LocalCa, leaf: &CertificateDer<'_>, name: &'static str) -> bool {

@@ -39,6 +39,9 @@ pub(crate) const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
 /// How long a page load is held before it gets the waiting page instead.
 pub(crate) const WAITING_PAGE_AFTER: Duration = Duration::from_secs(1);
 
+/// How often a request that waits for its response looks at the time and at the sandbox.
+pub(crate) const LOOK_AROUND_EVERY: Duration = Duration::from_secs(1);
+
 /// Under Node's 5 s, so that the gateway is the one to close an idle connection.
 pub(crate) const UPSTREAM_IDLE_TIMEOUT: Duration = Duration::from_secs(4);
 /// For requests that cannot be sent twice: under the shortest keep-alive in common use, Gunicorn's 2 s.

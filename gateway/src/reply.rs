@@ -18,7 +18,7 @@ pub(crate) struct Reply {
 
 enum Source {
     Own(Bytes),
-    App(AppBody),
+    App(Box<AppBody>),
     Compressed(Box<Compressed>),
 }
 
@@ -43,7 +43,7 @@ impl From<String> for Reply {
 
 impl From<AppBody> for Reply {
     fn from(body: AppBody) -> Self {
-        Self { source: Source::App(body), busy: None }
+        Self { source: Source::App(Box::new(body)), busy: None }
     }
 }
 
@@ -61,7 +61,7 @@ impl Body for Reply {
         let this = self.get_mut();
         let frame = match &mut this.source {
             Source::Own(bytes) => Poll::Ready((!bytes.is_empty()).then(|| Ok(Frame::data(std::mem::take(bytes))))),
-            Source::App(body) => Pin::new(body).poll_frame(cx),
+            Source::App(body) => Pin::new(&mut **body).poll_frame(cx),
             Source::Compressed(body) => Pin::new(&mut **body).poll_frame(cx),
         };
         if let Some(busy) = &this.busy {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use hyper::body::Incoming;
 use hyper::header::{HeaderName, HeaderValue};
 use hyper::{Request, Response};
-use wakegate_lifecycle::{Domain, PreviewHost, Revision, Sandbox, State};
+use wakegate_lifecycle::{Domain, PreviewHost, Record, Revision, Sandbox, State};
 
 use crate::gate::{self, Framing, cors};
 use crate::net::{Busy, Role, Visitor};
@@ -23,7 +23,8 @@ pub(crate) struct Visit<'a> {
     pub(crate) visitor: &'a Rc<Visitor>,
     pub(crate) target: &'a Target,
     pub(crate) sandbox: Arc<Sandbox>,
-    /// Of the record that routed it.
+    /// As it was when the request came. The request's `Pass` notices what changes later.
+    pub(crate) record: Arc<Record>,
     pub(crate) revision: Revision,
     /// Whether a person will see the response as a page.
     pub(crate) wants_page: bool,
@@ -61,14 +62,14 @@ fn route<'a>(
 ) -> Result<Visit<'a>, Refusal> {
     let sandbox = visitor.gateway().sandboxes.get(target.host.sandbox).ok_or(Refusal::NotFound)?;
     let revision = sandbox.revision();
-    let record = sandbox.record();
+    let record = Arc::clone(&sandbox.record());
     if !record.ports.contains(&target.host.port) || matches!(record.state, State::Destroying | State::Destroyed) {
         return Err(Refusal::NotFound);
     }
     if !record.rules.allows(visitor.address) {
         return Err(Refusal::WrongNetwork);
     }
-    let mut visit = Visit { visitor, target, sandbox, revision, wants_page, framing: Framing::None };
+    let mut visit = Visit { visitor, target, sandbox, record, revision, wants_page, framing: Framing::None };
     if wants_page {
         visit.framing = Framing::of(&visit, request.headers());
     }
@@ -102,14 +103,8 @@ impl Visit<'_> {
 
     /// The origins of the sandbox's other ports, as this visitor reaches them.
     pub(crate) fn other_origins(&self) -> Vec<(PreviewHost, String)> {
-        let hosts = self
-            .sandbox
-            .record()
-            .ports
-            .iter()
-            .map(|&port| PreviewHost { port, ..self.target.host })
-            .collect::<Vec<_>>();
-        let others = hosts.into_iter().filter(|host| *host != self.target.host);
+        let hosts = self.record.ports.iter().map(|&port| PreviewHost { port, ..self.target.host });
+        let others = hosts.filter(|host| *host != self.target.host);
         others.map(|host| (host, self.target.origin_of(host, self.visitor.scheme()))).collect()
     }
 }

@@ -4,20 +4,17 @@
 
 use std::io;
 use std::net::SocketAddr;
-use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll};
 use std::time::Duration;
 
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
-use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
-use tokio::net::{TcpStream, UnixStream};
 use tokio::sync::mpsc;
-use wakegate_agent::protocol::Program;
+use wakegate_agent::protocol::{Launch, Program};
 use wakegate_agent::{Agent, AgentError};
 
 pub use crate::state::Power;
+pub use crate::stream::{Stream, poll_send};
 use crate::{Blueprint, Port, SandboxId};
 
 #[async_trait]
@@ -29,9 +26,9 @@ pub trait Backend: Send + Sync {
     /// Makes the sandbox's files. After a failure, `destroy` removes what was made.
     async fn create(&self, id: SandboxId, provision: &Provision) -> Result<()>;
 
-    /// Starts the agent and nothing else. Makes again what others have removed, but fails if that is the work directory:
-    /// an empty one in its place would hide the loss.
-    async fn boot(&self, id: SandboxId, provision: &Provision) -> Result<Arc<dyn Instance>>;
+    /// Starts the agent. Makes again what others have removed, but fails if that is the work directory: an empty one in
+    /// its place would hide the loss. The caller sends the agent `launch` next, but a driver may do so sooner.
+    async fn boot(&self, id: SandboxId, provision: &Provision, launch: &Launch) -> Result<Arc<dyn Instance>>;
 
     /// The sandbox's current boot, if it has one, whoever started or froze it.
     async fn find(&self, id: SandboxId) -> Result<Option<(Arc<dyn Instance>, Power)>>;
@@ -126,65 +123,5 @@ pub enum BackendError {
 impl BackendError {
     pub fn no_page_out(reason: impl std::fmt::Display) -> Self {
         Self::Refused { field: "depth", reason: format!("paged_out is not available, because {reason}") }
-    }
-}
-
-/// A connection to an app: direct, or relayed by the agent.
-pub enum Stream {
-    Tcp(TcpStream),
-    Unix(UnixStream),
-}
-
-impl Stream {
-    /// Completes if the app closes it before either side has sent anything.
-    pub(crate) async fn closed(&self) {
-        let readiness = match self {
-            Self::Tcp(stream) => stream.ready(Interest::READABLE).await,
-            Self::Unix(stream) => stream.ready(Interest::READABLE).await,
-        };
-        if readiness.is_ok_and(|ready| !ready.is_read_closed()) {
-            std::future::pending().await
-        }
-    }
-}
-
-macro_rules! either {
-    ($stream:expr, $inner:ident => $call:expr) => {
-        match $stream.get_mut() {
-            Stream::Tcp($inner) => $call,
-            Stream::Unix($inner) => $call,
-        }
-    };
-}
-
-impl AsyncRead for Stream {
-    fn poll_read(self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
-        either!(self, inner => Pin::new(inner).poll_read(cx, buf))
-    }
-}
-
-impl AsyncWrite for Stream {
-    fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &[u8]) -> Poll<io::Result<usize>> {
-        either!(self, inner => Pin::new(inner).poll_write(cx, buf))
-    }
-
-    fn poll_write_vectored(
-        self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        bufs: &[io::IoSlice<'_>],
-    ) -> Poll<io::Result<usize>> {
-        either!(self, inner => Pin::new(inner).poll_write_vectored(cx, bufs))
-    }
-
-    fn is_write_vectored(&self) -> bool {
-        true
-    }
-
-    fn poll_flush(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        either!(self, inner => Pin::new(inner).poll_flush(cx))
-    }
-
-    fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        either!(self, inner => Pin::new(inner).poll_shutdown(cx))
     }
 }

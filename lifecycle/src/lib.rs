@@ -15,6 +15,7 @@ mod site;
 mod spec;
 mod state;
 mod store;
+mod stream;
 
 pub use descent::Descent;
 pub use error::{Error, Problem};

@@ -1,7 +1,7 @@
 use axum::body::Body;
 use serde_json::json;
 
-use crate::support::{Client, Driver, Preview, Protocol, Server, free_port, h2, text_body};
+use crate::support::{Client, Driver, Preview, Protocol, Server, Wire, free_port, h2, text_body};
 
 /// Sends bytes as they are, with HOST standing for the preview's, and reads until the gateway closes.
 async fn raw(preview: &Preview<'_>, request: &str) -> String {
@@ -202,4 +202,41 @@ async fn the_operators_own_certificate_is_served() {
     let preview = server.create(json!({})).await;
     assert_eq!(Client::tls(&preview.origin, &pem, Protocol::H2).await.get("/hello").await.ok(), "hello");
     assert!(!server.state_file("ca.pem").exists());
+}
+
+#[tokio::test]
+async fn a_connection_goes_on_after_a_silence_exactly_where_it_was() {
+    let server = Server::with_settings(Driver::Process, "limits.tls_handshake_secs = 1");
+    let (preview, (early, app)) = (server.create(json!({})).await, server.create_puppet().await);
+    const HELLO: &str = "GET /hello HTTP/1.1\r\nHost: HOST\r\n\r\n";
+    const LAST: &str = "GET /count HTTP/1.1\r\nHost: HOST\r\nConnection: close\r\n\r\n";
+    let mut resumed = Vec::new();
+    let large = "GET /bytes/300000 HTTP/1.1\r\nHost: HOST\r\n\r\n";
+    for (before, after) in
+        [(HELLO.to_owned(), LAST), (HELLO.to_owned() + &LAST[..9], &LAST[9..]), (large.to_owned(), LAST)]
+    {
+        let mut wire = preview.wire(Protocol::H1).await;
+        wire.send(&before).await;
+        resumed.push((wire, after));
+    }
+    let disguised = "GET /robots.txt HTTP/1.1\r\nHost: HOST\r\n\r\n".replace("HOST", early.authority());
+    let mut uploader = early.wire(Protocol::H1).await;
+    uploader.send(&format!("POST / HTTP/1.1\r\nHost: HOST\r\nContent-Length: {}\r\n\r\n.", disguised.len() + 1)).await;
+    let mut at_app = app.accept().await;
+    at_app.head().await;
+    at_app.send("HTTP/1.1 202 Accepted\r\nContent-Length: 0\r\n\r\n").await;
+    assert!(uploader.head().await.contains("202"));
+
+    // A second has passed when the gateway gives up on a handshake that never began.
+    let port = preview.authority().rsplit(':').next().unwrap();
+    Wire::new(tokio::net::TcpStream::connect(format!("127.0.0.1:{port}")).await.unwrap()).rest().await;
+
+    for (number, (mut wire, after)) in resumed.into_iter().enumerate() {
+        wire.send(after).await;
+        let all = wire.rest().await;
+        assert_eq!(all.matches("HTTP/1.1 200").count(), 2);
+        assert!(all.ends_with(&format!("\r\n\r\n{}", number + 1)) && (number < 2 || all.len() > 300_000));
+    }
+    uploader.send(&disguised).await;
+    assert_eq!(at_app.head().await, format!(".{disguised}"));
 }

@@ -20,6 +20,7 @@ use bollard::query_parameters::{
     ListContainersOptions, RemoveContainerOptions, RemoveVolumeOptions, StopContainerOptions,
 };
 use tokio::sync::mpsc;
+use wakegate_agent::protocol::Launch;
 use wakegate_lifecycle::backend::{Backend, BackendError, Hint, Instance, Power, Progress, Provision, Result};
 use wakegate_lifecycle::{Blueprint, Limits, SandboxId};
 
@@ -120,6 +121,15 @@ impl Docker {
         container::create(docker, id, details, &self.folders, &network, &self.options.installation).await
     }
 
+    async fn start_container(&self, id: SandboxId, provision: &Provision) -> Result<()> {
+        let (docker, name) = (self.engine.client().await?, container::name(id));
+        if found(docker.start_container(&name, None).await).map_err(failed("start the container"))?.is_none() {
+            self.restore(id, Details::of(provision)?).await?;
+            docker.start_container(&name, None).await.map_err(failed("start the container"))?;
+        }
+        Ok(())
+    }
+
     /// To `docker system prune`, a stopped sandbox's container, network and image all look unused.
     async fn restore(&self, id: SandboxId, mut details: Details) -> Result<()> {
         let (docker, name) = (self.engine.client().await?, container::name(id));
@@ -161,12 +171,18 @@ impl Backend for Docker {
         self.create_container(id, &Details::of(provision)?).await
     }
 
-    async fn boot(&self, id: SandboxId, provision: &Provision) -> Result<Arc<dyn Instance>> {
-        let (docker, name) = (self.engine.client().await?, container::name(id));
+    async fn boot(&self, id: SandboxId, provision: &Provision, launch: &Launch) -> Result<Arc<dyn Instance>> {
         self.folders.make_channel(id)?;
-        if found(docker.start_container(&name, None).await).map_err(failed("start the container"))?.is_none() {
-            self.restore(id, Details::of(provision)?).await?;
-            docker.start_container(&name, None).await.map_err(failed("start the container"))?;
+        // The agent runs well before the engine has written down that it does, and the app can use that time.
+        let head_start = async {
+            let agent = self.folders.agent(id);
+            agent.listening().await;
+            let _ = agent.start(launch.clone()).await;
+            std::future::pending().await
+        };
+        tokio::select! {
+            started = self.start_container(id, provision) => started?,
+            () = head_start => {}
         }
         match self.find(id).await? {
             Some((instance, _)) => Ok(instance),

@@ -20,7 +20,7 @@ use tokio::process::Command;
 use tokio::sync::mpsc;
 use tokio::time::timeout;
 use wakegate_agent::AgentError;
-use wakegate_agent::protocol::{ID_VARIABLE, Program, SOCKET_NAME};
+use wakegate_agent::protocol::{ID_VARIABLE, Launch, Program, SOCKET_NAME};
 use wakegate_lifecycle::backend::{Backend, BackendError, Hint, Instance, Power, Progress, Provision, Result};
 use wakegate_lifecycle::{Blueprint, SandboxId};
 
@@ -119,7 +119,7 @@ impl Backend for Process {
     }
 
     /// If the work directory is gone, the agent says so when it is told to start the command.
-    async fn boot(&self, id: SandboxId, provision: &Provision) -> Result<Arc<dyn Instance>> {
+    async fn boot(&self, id: SandboxId, provision: &Provision, _: &Launch) -> Result<Arc<dyn Instance>> {
         self.stop(id, Duration::ZERO).await?;
         self.folders.make_channel(id)?;
 

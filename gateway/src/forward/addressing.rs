@@ -35,7 +35,7 @@ impl Style {
     /// `is_local_kind` is for what only ever talks to localhost, and `is_safe` for what may be sent twice.
     pub(super) fn choose(visit: &Visit<'_>, is_local_kind: bool, is_safe: bool) -> Self {
         let habits = visit.sandbox.habits(visit.target.host.port);
-        match (visit.sandbox.record().rules.host_header, habits.host) {
+        match (visit.record.rules.host_header, habits.host) {
             (HostHeader::Public, _) => Self::Public,
             (HostHeader::Localhost, _) | (_, HostHabit::Localhost) => Self::Localhost,
             _ if is_local_kind => Self::Localhost,
@@ -135,7 +135,7 @@ pub(super) fn publish_redirect(visit: &Visit<'_>, headers: &mut HeaderMap) {
     let (target, Some((authority, rest))) = (visit.target, split_url(location.as_bytes())) else { return };
     let Some(port) = port_meant(authority, target.authority.as_bytes(), target.host.port) else { return };
     let origin = target.origin_of(PreviewHost { port, ..target.host }, visit.visitor.scheme());
-    if visit.sandbox.record().ports.contains(&port)
+    if visit.record.ports.contains(&port)
         && let Ok(fixed) = HeaderValue::from_bytes(&[origin.as_bytes(), rest].concat())
     {
         *location = fixed;

@@ -41,7 +41,7 @@ pub(super) fn is_hot_reload(visit: &Visit<'_>, headers: &HeaderMap) -> bool {
 
 /// Whoever has signed in is taken for a person, unless the owner's own lists say otherwise.
 pub(super) fn is_robot(visit: &Visit<'_>, pass: &Pass, headers: &HeaderMap) -> bool {
-    let rules = &visit.sandbox.record().rules;
+    let rules = &visit.record.rules;
     let agent = || headers.get(USER_AGENT).map_or(&[][..], HeaderValue::as_bytes);
     let is_listed =
         |word: &String| agent().windows(word.len().max(1)).any(|part| part.eq_ignore_ascii_case(word.as_bytes()));

@@ -1,23 +1,21 @@
 //! One request and the head of its response, over a pooled connection or a new one.
 
-use std::pin::pin;
+use std::pin::{Pin, pin};
 use std::time::Duration;
 
+use futures_util::future::{Either, select};
 use hyper::body::Incoming;
 use hyper::{Request, Response};
-use tokio::time::{Instant, timeout};
+use tokio::time::{Instant, Sleep, timeout};
 use wakegate_lifecycle::Lease;
 
 use super::body::{Progress, Upload};
 use super::pool::{Destination, Protocol, Sent, Upstream};
+use super::spare::Spare;
 use crate::gate::Pass;
-use crate::limits::{UPSTREAM_FRESH_FOR, UPSTREAM_IDLE_TIMEOUT, WAITING_PAGE_AFTER};
+use crate::limits::{LOOK_AROUND_EVERY, UPSTREAM_FRESH_FOR, UPSTREAM_IDLE_TIMEOUT, WAITING_PAGE_AFTER};
 use crate::refusal::Refusal;
 use crate::request::Visit;
-
-/// How often a request that waits for its response looks at the sandbox. Longer than the pool's sweep, so that
-/// setting this timer never has to wake the runtime.
-const LOOK_AROUND_EVERY: Duration = Duration::from_secs(2);
 
 /// Enough for a stale connection, and then an app that tries its port on two addresses before it opens it.
 const MAX_TRIES: u8 = 4;
@@ -52,12 +50,11 @@ pub(super) struct Line {
 
 impl Errand<'_> {
     /// An app may close an idle connection just as a request goes out, or its port while it is still starting. The
-    /// request is then sent again on a new connection, but only if it never left, or if it has a `spare` because
-    /// repeating it is harmless (RFC 9110, 9.2.2).
+    /// request is then sent again on a new connection, but only if it never left, or if it has a `spare`.
     pub(super) async fn exchange(
         &self,
         mut request: Request<Upload>,
-        spare: Option<&Request<Upload>>,
+        spare: Option<&Spare>,
     ) -> Result<(Response<Incoming>, Line), Refusal> {
         let progress = request.body().progress();
         let mut pooled = self.pooled(if spare.is_some() { UPSTREAM_IDLE_TIMEOUT } else { UPSTREAM_FRESH_FOR });
@@ -73,13 +70,16 @@ impl Errand<'_> {
             line.held_for = held_for;
             // The password may have changed during a wake.
             self.pass.check()?;
-            request = match self.response_head(line.upstream.send(request), progress.as_ref()).await? {
+            let sent = pin!(line.upstream.send(request));
+            request = match self.response_head(sent, line.upstream.alarm.as_mut(), progress.as_ref()).await? {
                 Ok(response) => return self.pass.check().map(|()| (response, line)),
                 Err(_) if progress.as_ref().is_some_and(Progress::has_stalled) => return Err(Refusal::Stalled),
-                Err(mut failure) => match failure.take_message().or_else(|| spare.map(copy_head)) {
-                    Some(request) if may_retry && !failure.error().is_parse() => request,
-                    _ => return Err(explain(failure.error())),
-                },
+                Err(mut failure) => {
+                    match failure.take_message().or_else(|| spare.map(|spare| spare.request(self.visit.target))) {
+                        Some(request) if may_retry && !failure.error().is_parse() => request,
+                        _ => return Err(explain(failure.error())),
+                    }
+                }
             };
         }
     }
@@ -121,38 +121,39 @@ impl Errand<'_> {
         })
     }
 
+    /// The connection's `alarm` rings now and then whatever its requests do, so that none has to set a timer.
     async fn response_head(
         &self,
-        sent: impl Future<Output = Sent>,
+        mut sent: Pin<&mut impl Future<Output = Sent>>,
+        mut alarm: Pin<&mut Sleep>,
         upload: Option<&Progress>,
     ) -> Result<Sent, Refusal> {
-        let (mut sent, step) = (pin!(sent), LOOK_AROUND_EVERY.min(self.patience));
-        let mut silent_for = Duration::ZERO;
+        let (mut silent_since, mut has_rung) = (None, false);
         loop {
-            if let Ok(outcome) = timeout(step, &mut sent).await {
+            if let Either::Left((outcome, _)) = select(sent.as_mut(), alarm.as_mut()).await {
                 return Ok(outcome);
             }
+            let now = Instant::now();
+            alarm.as_mut().reset(now + LOOK_AROUND_EVERY);
             self.pass.check()?;
-            silent_for = if upload.is_some_and(Progress::is_under_way) { Duration::ZERO } else { silent_for + step };
-            if silent_for >= self.patience {
+            silent_since = silent_since.filter(|_| !upload.is_some_and(Progress::is_under_way));
+            if now - *silent_since.get_or_insert(now) >= self.patience {
                 return Err(Refusal::NoResponse);
             }
-            // The owner put the sandbox to sleep under this request, which is traffic like any other.
-            if !self.visit.sandbox.is_awake() {
+            // The owner put the sandbox to sleep under this request, which is traffic like any other. A quick
+            // one is given time to end first.
+            if std::mem::replace(&mut has_rung, true) && !self.visit.sandbox.is_awake() {
                 if self.urgency == Urgency::Background {
                     return Err(Refusal::Asleep);
                 }
-                Box::pin(self.visit.sandbox.lease()).await?;
+                match select(sent.as_mut(), Box::pin(self.visit.sandbox.lease())).await {
+                    Either::Left((outcome, _)) => return Ok(outcome),
+                    Either::Right((woken, _)) => drop(woken?),
+                }
+                silent_since = None;
             }
         }
     }
-}
-
-pub(super) fn copy_head(request: &Request<Upload>) -> Request<Upload> {
-    let mut copy = Request::new(Upload::Empty);
-    (*copy.method_mut(), *copy.uri_mut()) = (request.method().clone(), request.uri().clone());
-    *copy.headers_mut() = request.headers().clone();
-    copy
 }
 
 fn explain(error: &hyper::Error) -> Refusal {

@@ -102,20 +102,22 @@ fn remove(headers: &mut HeaderMap, also: impl Fn(&str) -> bool) {
     let is_hop = |name: &str| {
         matches!(
             name,
-            "connection"
-                | "keep-alive"
-                | "proxy-connection"
-                | "proxy-authorization"
-                | "te"
-                | "transfer-encoding"
-                | "upgrade"
+            "keep-alive" | "proxy-connection" | "proxy-authorization" | "te" | "transfer-encoding" | "upgrade"
         )
     };
-    let mut unwanted: Vec<HeaderName> =
-        headers.keys().filter(|name| is_hop(name.as_str()) || also(name.as_str())).cloned().collect();
-    if unwanted.contains(&CONNECTION) {
+    // The usual `Connection: keep-alive` is taken apart from the rest, so that it costs no list.
+    let (mut unwanted, mut has_connection) = (Vec::new(), false);
+    for name in headers.keys() {
+        if name == CONNECTION {
+            has_connection = true;
+        } else if is_hop(name.as_str()) || also(name.as_str()) {
+            unwanted.push(name.clone());
+        }
+    }
+    if has_connection {
         let named = tokens(headers, &CONNECTION).filter(|token| !token.eq_ignore_ascii_case(b"keep-alive"));
         unwanted.extend(named.filter_map(|token| HeaderName::from_bytes(token).ok()));
+        headers.remove(CONNECTION);
     }
     for name in unwanted {
         headers.remove(name);
@@ -129,7 +131,8 @@ fn is_spoofable(name: &str) -> bool {
         name.len() >= prefix.len() && name.bytes().zip(prefix.bytes()).all(same)
     };
     // CGI turns `Proxy` into the variable HTTP_PROXY (CVE-2016-5385).
-    matches!(name, "forwarded" | "proxy") || ["x-forwarded-", "x-real-ip", "x-wakegate-"].into_iter().any(starts_with)
+    matches!(name, "forwarded" | "proxy")
+        || (name.starts_with('x') && ["x-forwarded-", "x-real-ip", "x-wakegate-"].into_iter().any(starts_with))
 }
 
 pub(super) fn ascii(text: String) -> HeaderValue {

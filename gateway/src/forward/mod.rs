@@ -8,6 +8,7 @@ mod exchange;
 mod frames;
 mod headers;
 mod pool;
+mod spare;
 mod tunnel;
 mod webpack;
 
@@ -21,9 +22,10 @@ pub(crate) use self::body::AppBody;
 use self::body::Upload;
 pub use self::compress::Compression;
 pub(crate) use self::compress::{Compressed, Compressors};
-use self::exchange::{Errand, Line, Urgency, copy_head};
+use self::exchange::{Errand, Line, Urgency};
 pub(crate) use self::pool::Pool;
 use self::pool::Protocol;
+use self::spare::Spare;
 use crate::gate::{Pass, embed};
 use crate::refusal::Refusal;
 use crate::reply::Reply;
@@ -106,17 +108,19 @@ async fn send(
     style: Style,
 ) -> Result<(Response<Incoming>, Line), Refusal> {
     let visit = errand.visit;
-    let spare = (request.method().is_idempotent() && request.body().is_empty()).then(|| copy_head(&request));
+    let spare = Spare::of(&request);
     let first = errand.exchange(request, spare.as_ref()).await;
-    let Some(mut spare) = spare.filter(|_| style == Style::OnTrial) else { return first };
+    let Some(spare) = spare.filter(|_| style == Style::OnTrial) else { return first };
     if !addressing::may_be_refusal(visit, first.as_ref().map(|(response, _)| response)) {
         return first.inspect(|(response, _)| addressing::learn_accepted(visit, response));
     }
 
-    Style::Localhost.apply(visit, spare.headers_mut());
+    let mut request = spare.request(visit.target);
+    Style::Localhost.apply(visit, request.headers_mut());
+    let spare = Spare::of(&request);
     // The first connection is given up, because an app that serves one at a time would never get to the second.
     let held_for = first.ok().and_then(|(_, line)| line.held_for);
-    let second = Box::pin(errand.exchange(copy_head(&spare), Some(&spare))).await;
+    let second = Box::pin(errand.exchange(request, spare.as_ref())).await;
     addressing::learn_from_second_try(visit, second.as_ref().map(|(response, _)| response));
     second.map(|(response, line)| (response, Line { held_for, ..line }))
 }

@@ -1,6 +1,7 @@
 //! One worker's idle connections to apps.
 
 use std::cell::{Cell, RefCell};
+use std::pin::Pin;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -11,13 +12,14 @@ use hyper::client::conn::{TrySendError, http1, http2};
 use hyper::header::HOST;
 use hyper::{Request, Response, Uri};
 use hyper_util::rt::TokioIo;
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, Sleep, sleep};
 use wakegate_lifecycle::backend::Stream;
 use wakegate_lifecycle::{PreviewHost, RunId};
 
 use super::body::Upload;
 use crate::limits::{
-    BODY_BUFFER, H2_STREAM_WINDOW, HYPERS_OWN_MAX_HEADERS, Limits, MAX_IDLE_UPSTREAMS, UPSTREAM_IDLE_TIMEOUT,
+    BODY_BUFFER, H2_STREAM_WINDOW, HYPERS_OWN_MAX_HEADERS, LOOK_AROUND_EVERY, Limits, MAX_IDLE_UPSTREAMS,
+    UPSTREAM_IDLE_TIMEOUT,
 };
 
 const SWEEP_EVERY: Duration = Duration::from_secs(1);
@@ -48,6 +50,7 @@ pub(super) enum Protocol {
 pub(super) struct Upstream {
     sender: Sender,
     destination: Destination,
+    pub(super) alarm: Pin<Box<Sleep>>,
 }
 
 enum Sender {
@@ -86,10 +89,10 @@ impl Upstream {
                 Sender::H2c(sender)
             }
         };
-        Ok(Self { sender, destination })
+        Ok(Self { sender, destination, alarm: Box::pin(sleep(LOOK_AROUND_EVERY)) })
     }
 
-    pub(super) fn send(&mut self, mut request: Request<Upload>) -> impl Future<Output = Sent> {
+    pub(super) fn send(&mut self, mut request: Request<Upload>) -> impl Future<Output = Sent> + use<> {
         match &mut self.sender {
             Sender::Http1(sender) => Either::Left(sender.try_send_request(request)),
             Sender::H2c(sender) => {

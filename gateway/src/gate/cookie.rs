@@ -47,7 +47,7 @@ pub(crate) fn hide_from_app(headers: &mut HeaderMap) {
         }
         joined.extend_from_slice(pair);
     }
-    match HeaderValue::from_bytes(&joined) {
+    match HeaderValue::try_from(joined) {
         Ok(value) if !value.is_empty() => drop(fields.insert(value)),
         _ => drop(fields.remove()),
     }
@@ -78,7 +78,10 @@ pub(crate) fn confine_to_host(headers: &mut HeaderMap, embedded: bool) {
 }
 
 fn pieces(field: &HeaderValue) -> impl Iterator<Item = &[u8]> {
-    field.as_bytes().split(|byte| *byte == b';').map(<[u8]>::trim_ascii).filter(|piece| !piece.is_empty())
+    let (field, mut start) = (field.as_bytes(), 0);
+    let ends = memchr::memchr_iter(b';', field).chain([field.len()]);
+    ends.map(move |end| field[std::mem::replace(&mut start, end + 1)..end].trim_ascii())
+        .filter(|piece| !piece.is_empty())
 }
 
 fn name_of(pair: &[u8]) -> &[u8] {

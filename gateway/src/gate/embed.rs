@@ -26,7 +26,7 @@ impl Framing {
         if !matches!(header(SEC_FETCH_DEST), Some(b"iframe" | b"frame")) {
             return Self::None;
         }
-        let listed = &visit.sandbox.record().rules.embed_origins;
+        let listed = &visit.record.rules.embed_origins;
         let allowed = match (header(SEC_FETCH_SITE), header(REFERER)) {
             (Some(b"same-origin" | b"none"), _) => true,
             (_, Some(referer)) => {
@@ -42,7 +42,7 @@ impl Framing {
 }
 
 pub(super) fn is_embeddable(visit: &Visit<'_>) -> bool {
-    !visit.sandbox.record().rules.embed_origins.is_empty()
+    !visit.record.rules.embed_origins.is_empty()
 }
 
 /// Whether the app's cookies must be partitioned to survive. Outside a frame they keep the app's own `SameSite`.
@@ -56,7 +56,7 @@ pub(crate) fn is_embedded(visit: &Visit<'_>, pass: &Pass, headers: &HeaderMap) -
 
 pub(crate) fn frame_ancestors(visit: &Visit<'_>) -> String {
     let own = visit.other_origins().into_iter().map(|(_, origin)| origin);
-    let all: Vec<String> = own.chain(visit.sandbox.record().rules.embed_origins.iter().cloned()).collect();
+    let all: Vec<String> = own.chain(visit.record.rules.embed_origins.iter().cloned()).collect();
     format!("frame-ancestors 'self' {}", all.join(" ")).trim_end().to_owned()
 }
 

@@ -4,6 +4,7 @@ pub(crate) mod cookie;
 pub(crate) mod cors;
 pub(crate) mod embed;
 mod login;
+mod memo;
 mod pass;
 mod provenance;
 
@@ -16,6 +17,7 @@ use wakegate_lifecycle::{Access, PreviewHost};
 
 pub(crate) use self::embed::Framing;
 pub(crate) use self::login::{login, logout};
+pub(crate) use self::memo::Memo;
 pub(crate) use self::pass::Pass;
 use self::pass::{Grant, Proof};
 pub(crate) use self::provenance::{SEC_FETCH_DEST, SEC_FETCH_SITE};
@@ -28,7 +30,7 @@ const TOKEN_HEADER: HeaderName = HeaderName::from_static("x-wakegate-token");
 pub(crate) async fn check(visit: &Visit<'_>, method: &Method, headers: &HeaderMap) -> Result<Pass, Refusal> {
     let grant = match at_a_glance(visit, method, headers) {
         Some(grant) => grant,
-        None if visit.sandbox.record().rules.is_public(visit.target.path()) => {
+        None if visit.record.rules.is_public(visit.target.path()) => {
             Grant::PublicPath(visit.target.path_and_query.clone())
         }
         None => Grant::Proved(Box::pin(from_script_header(visit, headers)).await?),
@@ -46,12 +48,14 @@ pub(crate) async fn check_credentials(visit: &Visit<'_>, method: &Method, header
 
 /// What takes neither a password hash nor the store.
 fn at_a_glance(visit: &Visit<'_>, method: &Method, headers: &HeaderMap) -> Option<Grant> {
-    if visit.sandbox.record().gate.access() == Access::Public {
+    if visit.record.gate.access() == Access::Public {
         return Some(Grant::Open);
     }
     let sessions =
         provenance::is_trusted(visit, method, headers).then(|| cookie::sessions(headers, visit.visitor.scheme()))?;
-    sessions.filter_map(|value| from_voucher(visit, Voucher::Cookie, value)).next().map(Grant::Proved)
+    let (memo, scope) = (&visit.visitor.memo, (visit.target.host, visit.revision));
+    let prove = |value| memo.recall_or(value, scope, || from_voucher(visit, Voucher::Cookie, value));
+    sessions.filter_map(prove).next().map(Grant::Proved)
 }
 
 fn from_voucher(visit: &Visit<'_>, voucher: Voucher, value: &[u8]) -> Option<Proof> {

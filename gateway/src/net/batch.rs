@@ -12,8 +12,10 @@ use std::task::{Context, Poll, ready};
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-/// A batch this full is sent before more is taken. With one more frame it still fits rustls's 64 KiB buffer.
-const FULL: usize = 46 << 10;
+use crate::limits::BODY_BUFFER;
+
+/// A batch this full is sent before more is taken.
+const FULL: usize = BODY_BUFFER / 2;
 const FIRST_CAPACITY: usize = 16 << 10;
 
 pub(super) struct Batched<S>(Rc<RefCell<Batch<S>>>);
@@ -65,7 +67,7 @@ impl<S> Clone for Batched<S> {
 
 impl<S: AsyncRead + Unpin> AsyncRead for Batched<S> {
     fn poll_read(self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.0.borrow_mut().stream).poll_read(cx, buf)
+        super::socket::poll_read_all(&mut self.0.borrow_mut().stream, cx, buf)
     }
 }
 

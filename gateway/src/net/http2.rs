@@ -1,6 +1,7 @@
 //! HTTP/2. The h2 crate bounds floods of frames; this adds the limits on cancelled requests and on shut windows.
 
 use std::future::poll_fn;
+use std::ops::ControlFlow;
 use std::pin::{Pin, pin};
 use std::rc::Rc;
 use std::task::{Context, Poll};
@@ -24,11 +25,13 @@ pub(super) async fn serve(stream: impl AsyncRead + AsyncWrite + Unpin + 'static,
         .max_pending_accept_reset_streams(limits.h2_streams as usize)
         .initial_stream_window_size(H2_STREAM_WINDOW)
         .initial_connection_window_size(H2_STREAM_WINDOW * limits.h2_streams)
-        .max_send_buf_size(BODY_BUFFER / 4)
+        .max_send_buf_size(BODY_BUFFER / 2)
         .enable_connect_protocol()
         .serve_connection(TokioIo::new(stream.clone()), service(visitor.clone()));
-    let is_sound =
-        |cx: &mut Context<'_>| !matches!(stream.poll_send(cx), Poll::Ready(Err(_))) && !visitor.cancels_too_much();
+    let is_sound = |cx: &mut Context<'_>| {
+        let is_broken = matches!(stream.poll_send(cx), Poll::Ready(Err(_))) || visitor.cancels_too_much();
+        if is_broken { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+    };
     drive(pin!(connection), &visitor, |connection| connection.graceful_shutdown(), is_sound).await;
 }
 

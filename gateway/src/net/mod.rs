@@ -6,7 +6,9 @@ mod connection;
 mod http1;
 mod http2;
 mod listener;
+mod socket;
 mod visitor;
+mod watched;
 
 use std::io;
 use std::rc::Rc;

@@ -11,6 +11,7 @@ use wakegate_lifecycle::Scheme;
 use super::capacity::Slot;
 use super::{Role, Worker};
 use crate::Gateway;
+use crate::gate::Memo;
 use crate::limits::CANCEL_WINDOW;
 
 pub(crate) struct Visitor {
@@ -19,9 +20,12 @@ pub(crate) struct Visitor {
     pub(crate) address: IpAddr,
     /// The address as `X-Forwarded-For` has it.
     pub(crate) address_header: HeaderValue,
+    pub(crate) memo: Memo,
     in_flight: Cell<usize>,
     /// How many requests have begun.
     begun: Cell<u64>,
+    /// Whether the last of them had a body.
+    pub(super) had_body: Cell<bool>,
     idle_deadline: Cell<Instant>,
     /// Since when cancelled requests have been counted, and how many.
     cancels: Cell<(Instant, u32)>,
@@ -50,8 +54,10 @@ impl Visitor {
             role,
             address,
             address_header: HeaderValue::try_from(address.to_string()).expect("an address is ASCII"),
+            memo: Memo::default(),
             in_flight: Cell::new(0),
             begun: Cell::new(0),
+            had_body: Cell::new(false),
             idle_deadline: Cell::new(now + worker.gateway.limits.head),
             cancels: Cell::new((now, 0)),
             waiting_on: Cell::new(None),

@@ -201,7 +201,7 @@ impl Sandbox {
         match effect {
             Effect::Create => backend.create(record.id, &record.provision).await?,
             Effect::Boot => {
-                let instance = backend.boot(record.id, &record.provision).await?;
+                let instance = backend.boot(record.id, &record.provision, &self.launch_of(record)?).await?;
                 if let Err(error) = self.launch(record, &*instance).await {
                     backend.stop(record.id, Duration::ZERO).await?;
                     return Err(error);
@@ -237,22 +237,25 @@ impl Sandbox {
         Ok(())
     }
 
-    /// The environment goes straight to the agent, so the engine never stores it.
     async fn launch(&self, record: &Record, instance: &dyn Instance) -> Result<(), Error> {
+        let agent = instance.agent();
+        timeout(AGENT_START_TIMEOUT, agent.listening()).await.map_err(|_| Error::CannotStart(AgentError::Gone))?;
+        agent.start(self.launch_of(record)?).await.map_err(Error::CannotStart)
+    }
+
+    /// The environment goes straight to the agent, so the engine never stores it.
+    fn launch_of(&self, record: &Record) -> Result<Launch, Error> {
         let settings = &self.services.settings;
         let mut own = BTreeMap::from([(ID_VARIABLE.to_owned(), record.id.to_string())]);
         for &port in &record.ports {
             own.insert(format!("WAKEGATE_URL_{port}"), settings.site.url(PreviewHost { sandbox: record.id, port }));
         }
-        let launch = Launch {
+        Ok(Launch {
             program: record.provision.program.clone(),
             env: Env::open(self.services.verifier.keys(), record.id, &record.env)?.with(own),
             restart_on_failure: settings.restart_on_failure,
             stop_grace: settings.stop_grace,
-        };
-        let agent = instance.agent();
-        timeout(AGENT_START_TIMEOUT, agent.listening()).await.map_err(|_| Error::CannotStart(AgentError::Gone))?;
-        agent.start(launch).await.map_err(Error::CannotStart)
+        })
     }
 
     fn record_in(&self, state: State) -> Record {
