@@ -24,6 +24,16 @@ def host_mib() -> tuple[float, float]:
     return memory / 1024, (field(info, "SwapTotal") - field(info, "SwapFree")) / 1024
 
 
+def wake_once_from_swap(apps: list[Visited]) -> None:
+    """So that each is measured with the pages that Wakegate then keeps warm for it."""
+    for app in apps:
+        app.sleep("paged_out")
+        app.visit()
+    time.sleep(AWAKE_SECONDS)
+    for app in apps:
+        app.visit(path="/touch")
+
+
 def measure(options: Options) -> None:
     os.sched_setaffinity(0, range(os.cpu_count() or 1))
     count, rows = 8 if options.quick else 20, []
@@ -34,14 +44,9 @@ def measure(options: Options) -> None:
             Visited(gateway, command)
             empty = host_mib()
             apps = [Visited(gateway, command) for _ in range(count)]
-            for app in apps:
-                # So that each is measured with the pages that it keeps warm.
-                app.sleep("paged_out")
-                app.visit()
-            time.sleep(AWAKE_SECONDS)
-            for app in apps:
-                app.visit(path="/touch")
             for depth in ["frozen", "paged_out", "stopped"]:
+                if depth == "paged_out":
+                    wake_once_from_swap(apps)
                 for app in apps:
                     app.sleep(depth)
                 memory, swap = ((now - before) / count for now, before in zip(host_mib(), empty, strict=True))

@@ -53,7 +53,8 @@ def sample(work: Work, proxy: Proxy, count: int) -> Sample:
 def compare(work: Work, proxies: Sequence[Proxy], options: Options) -> dict[str, list[Sample]]:
     """A warm-up finds out how much work fills a run, so that slow proxies take no longer than fast ones."""
     seconds = 0.3 if options.quick else 0.6
-    batches = [round(work.generator(proxy, work.batch).per_second * seconds / work.batch) for proxy in proxies]
+    rates = [max(work.generator(proxy, work.batch).per_second for _ in range(2)) for proxy in proxies]
+    batches = [round(rate * seconds / work.batch) for rate in rates]
     runs = [partial(sample, work, proxy, max(1, n) * work.batch) for proxy, n in zip(proxies, batches, strict=True)]
     return dict(zip((proxy.name for proxy in proxies), options.interleave(runs, lambda run: run()), strict=True))
 

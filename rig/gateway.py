@@ -12,6 +12,7 @@ from typing import Any
 
 Json = dict[str, Any]
 
+DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 SETTINGS = """
 domain = "preview.test"
 log_level = "warn"
@@ -40,7 +41,7 @@ class Gateway:
             data=None if body is None else json.dumps(body).encode(),
             headers={"Authorization": f"Bearer {token}"},
         )
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=120) as response:
+        with DIRECT.open(request, timeout=120) as response:
             answer: Json = json.loads(response.read() or "{}")
             return answer
 

@@ -7,7 +7,6 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use tokio::runtime::Handle;
 use wakegate_auth::{Keys, Verifier};
 use wakegate_backends::Folders;
 use wakegate_backends::docker::{self, Docker};
@@ -72,7 +71,7 @@ impl Server {
 
         let cores = std::thread::available_parallelism()?.get();
         // A flood of passwords gets a quarter of the machine at most.
-        let verifier = Arc::new(Verifier::new(keys, Handle::current(), cores.div_ceil(4)));
+        let verifier = Arc::new(Verifier::new(keys, cores.div_ceil(4)));
         let site = Site { scheme: Scheme::Https, domain: config.domain.clone(), port: https.port() };
         let settings = Settings { restart_on_failure: foreground.is_none(), ..settings(config, site) };
         let sandboxes = Sandboxes::open(store.clone(), verifier.clone(), backends, settings).await?;

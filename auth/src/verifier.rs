@@ -5,7 +5,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use secrecy::ExposeSecret;
-use tokio::runtime::Handle;
 
 use crate::keys::{Keys, mac, same_secret};
 use crate::password::{Password, PasswordHash};
@@ -38,9 +37,9 @@ pub enum Denied {
 pub struct Busy;
 
 impl Verifier {
-    /// Hashes run on at most `threads` of the runtime's blocking threads.
-    pub fn new(keys: Arc<Keys>, runtime: Handle, threads: usize) -> Self {
-        Self { keys, pool: Pool::new(runtime, threads), throttle: Throttle::default() }
+    /// Hashes run on at most `threads` threads at once.
+    pub fn new(keys: Arc<Keys>, threads: usize) -> Self {
+        Self { keys, pool: Pool::new(threads), throttle: Throttle::default() }
     }
 
     pub fn keys(&self) -> &Keys {
@@ -121,7 +120,7 @@ mod tests {
     use crate::ServerSecret;
 
     async fn gate() -> (Arc<Verifier>, Arc<PasswordHash>) {
-        let verifier = Verifier::new(Arc::new(Keys::new(&ServerSecret::generate())), Handle::current(), 1);
+        let verifier = Verifier::new(Arc::new(Keys::new(&ServerSecret::generate())), 1);
         let hash = verifier.hash(Password::new("right-password").unwrap()).await.unwrap();
         (Arc::new(verifier), Arc::new(hash))
     }

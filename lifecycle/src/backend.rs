@@ -80,13 +80,13 @@ pub type Result<T> = std::result::Result<T, BackendError>;
 pub type Progress<'a> = &'a (dyn Fn(u64, u64) + Send + Sync);
 
 /// What a driver settles before the first boot. It is stored, and handed back at every boot.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Provision {
     pub work_dir: String,
     pub program: Program,
     pub exposed_ports: Vec<Port>,
-    /// The driver's own notes.
-    pub details: serde_json::Value,
+    /// The driver's own notes. They stay as JSON text, which takes a tenth of the memory of a tree.
+    pub details: Box<serde_json::value::RawValue>,
 }
 
 /// A reason to look at the facts again.

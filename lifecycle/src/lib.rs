@@ -9,6 +9,7 @@ mod error;
 mod id;
 mod preview;
 mod record;
+mod registry;
 mod sandbox;
 mod sandboxes;
 mod site;

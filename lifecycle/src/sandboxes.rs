@@ -5,14 +5,14 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, Once};
 use std::time::Duration;
 
-use dashmap::DashMap;
-use futures_util::StreamExt;
+use futures_util::{StreamExt, TryStreamExt};
 use tokio::runtime::Handle;
 use tokio::sync::{broadcast, mpsc};
 use wakegate_auth::Verifier;
 
 use crate::backend::{Backend, Hint, Power};
 use crate::descent::Sleepers;
+use crate::registry::Registry;
 use crate::store::Version;
 use crate::{Class, Descent, Error, Gate, Record, Sandbox, SandboxId, Site, Spec, State, Store, Timestamp};
 
@@ -47,7 +47,7 @@ pub enum Notice {
 
 /// What all sandboxes share. Each holds it and the registry holds each, so it lasts as long as the process.
 pub(crate) struct Services {
-    pub(crate) registry: DashMap<SandboxId, Arc<Sandbox>, foldhash::fast::RandomState>,
+    pub(crate) registry: Registry,
     pub(crate) store: Store,
     pub(crate) verifier: Arc<Verifier>,
     pub(crate) settings: Settings,
@@ -73,10 +73,9 @@ impl Sandboxes {
         backends: Vec<(&'static str, Arc<dyn Backend>)>,
         settings: Settings,
     ) -> Result<Self, Error> {
-        let records = store.load().await?;
         let drivers = backends.into_iter().map(|(name, backend)| (name, Driver { backend, watching: Once::new() }));
         let this = Self(Arc::new(Services {
-            registry: DashMap::default(),
+            registry: Registry::default(),
             store,
             verifier,
             settings,
@@ -87,10 +86,12 @@ impl Sandboxes {
             notices: broadcast::Sender::new(256),
         }));
 
-        let in_use: HashSet<String> = records.iter().map(|(record, _)| record.backend.clone()).collect();
-        for (record, version) in records {
-            this.0.registry.insert(record.id, Sandbox::new(record, version, this.0.clone()));
+        let (mut in_use, mut records) = (HashSet::new(), this.0.store.load());
+        while let Some((record, version)) = records.try_next().await? {
+            in_use.insert(record.backend.clone());
+            this.0.registry.insert(Sandbox::new(record, version, this.0.clone()));
         }
+        drop(records);
         let recoveries = in_use.iter().map(|name| {
             this.watch(name);
             tokio::spawn(this.clone().recheck_all(name.clone()))
@@ -106,16 +107,19 @@ impl Sandboxes {
     }
 
     pub fn get(&self, id: SandboxId) -> Option<Arc<Sandbox>> {
-        self.0.registry.get(&id).map(|entry| entry.clone())
+        self.0.registry.get(id)
     }
 
     pub fn all(&self) -> Vec<Arc<Sandbox>> {
-        self.0.registry.iter().map(|entry| entry.clone()).collect()
+        self.0.registry.all()
     }
 
     /// One page, newest first, and how many there are in all.
     pub async fn page(&self, class: Option<Class>, skip: u64, take: u32) -> Result<(Vec<Arc<Sandbox>>, u64), Error> {
-        let (ids, total) = self.0.store.page(class, skip, take).await?;
+        let ids = self.0.store.page(class, skip, take).await?;
+        let counted =
+            [Class::Ephemeral, Class::Workspace].into_iter().filter(|each| class.is_none_or(|only| only == *each));
+        let total = counted.map(|class| self.0.registry.count(class)).sum();
         Ok((ids.into_iter().filter_map(|id| self.get(id)).collect(), total))
     }
 
@@ -157,9 +161,7 @@ impl Sandboxes {
             env: spec.env.seal(services.verifier.keys(), id),
         };
         let sandbox = Sandbox::new(record, Version::FIRST, services.clone());
-        // The entry stays locked until the first boot holds the lifecycle lock, so nobody else can get in first.
-        let booted = services.registry.entry(id).insert(sandbox.clone()).first_boot();
-        booted.await?;
+        sandbox.first_boot().await?;
         Ok(sandbox)
     }
 

@@ -4,11 +4,11 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::TryStreamExt;
+use futures_util::{Stream, StreamExt};
 use sqlx::migrate::{MigrateError, Migration, MigrationType, Migrator};
 use sqlx::query::Query;
 use sqlx::sqlite::{SqliteArguments, SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, SqliteRow};
-use sqlx::{QueryBuilder, Row, SqlSafeStr, Sqlite, SqlitePool};
+use sqlx::{ConnectOptions, QueryBuilder, Row, SqlSafeStr, Sqlite, SqlitePool};
 use wakegate_auth::{Keys, PasswordHash, Sealed};
 
 use crate::{Access, Class, Depth, Gate, Record, Rest, SandboxId, State, Timestamp};
@@ -53,6 +53,7 @@ impl Store {
         // `synchronous` stays at FULL, so that what was acknowledged survives a power cut.
         let options =
             SqliteConnectOptions::new().filename(path).create_if_missing(true).journal_mode(SqliteJournalMode::Wal);
+        let options = options.row_buffer_size(1024).disable_statement_logging();
         // SQLite has one writer, and a queue for the connection is fairer than its lock.
         let pool = SqlitePoolOptions::new().max_connections(1).idle_timeout(None).max_lifetime(None);
         let store = Self { pool: pool.test_before_acquire(false).connect_with(options).await? };
@@ -78,9 +79,8 @@ impl Store {
         self.pool.close().await;
     }
 
-    pub(crate) async fn load(&self) -> Result<Vec<(Record, Version)>, StoreError> {
-        let rows = sqlx::query("SELECT * FROM sandboxes").fetch(&self.pool).err_into();
-        rows.and_then(|row| std::future::ready(read(&row))).try_collect().await
+    pub(crate) fn load(&self) -> impl Stream<Item = Result<(Record, Version), StoreError>> {
+        sqlx::query("SELECT * FROM sandboxes").fetch(&self.pool).map(|row| read(&row?))
     }
 
     pub(crate) async fn insert(&self, record: &Record) -> Result<(), StoreError> {
@@ -127,28 +127,18 @@ impl Store {
         Ok(())
     }
 
-    /// One page of ids, newest first, and how many there are in all.
-    pub(crate) async fn page(
-        &self,
-        class: Option<Class>,
-        skip: u64,
-        take: u32,
-    ) -> Result<(Vec<SandboxId>, u64), StoreError> {
-        // Two forms, since no index serves a condition that may be switched off.
-        let select = |what: &str| {
-            let mut query = QueryBuilder::<Sqlite>::new(format!("SELECT {what} FROM sandboxes WHERE account = "));
-            query.push_bind(ACCOUNT);
-            if let Some(class) = class {
-                query.push(" AND class = ").push_bind(class.as_str());
-            }
-            query
-        };
-        let mut ids = select("id");
-        ids.push(" ORDER BY created_at DESC, id DESC LIMIT ").push_bind(i64::from(take));
-        ids.push(" OFFSET ").push_bind(i64::try_from(skip).unwrap_or(i64::MAX));
-        let ids: Vec<String> = ids.build_query_scalar().fetch_all(&self.pool).await?;
-        let total: i64 = select("COUNT(*)").build_query_scalar().fetch_one(&self.pool).await?;
-        Ok((ids.iter().filter_map(|id| SandboxId::parse(id)).collect(), total.unsigned_abs()))
+    /// One page of ids, newest first.
+    pub(crate) async fn page(&self, class: Option<Class>, skip: u64, take: u32) -> Result<Vec<SandboxId>, StoreError> {
+        let mut query = QueryBuilder::<Sqlite>::new("SELECT id FROM sandboxes WHERE account = ");
+        query.push_bind(ACCOUNT);
+        // No index would serve a condition that may be switched off.
+        if let Some(class) = class {
+            query.push(" AND class = ").push_bind(class.as_str());
+        }
+        query.push(" ORDER BY created_at DESC, id DESC LIMIT ").push_bind(i64::from(take));
+        query.push(" OFFSET ").push_bind(i64::try_from(skip).unwrap_or(i64::MAX));
+        let ids: Vec<String> = query.build_query_scalar().fetch_all(&self.pool).await?;
+        Ok(ids.iter().filter_map(|id| SandboxId::parse(id)).collect())
     }
 }
 
@@ -275,7 +265,7 @@ mod tests {
         let record = record();
         store.insert(&record).await.unwrap();
 
-        let (loaded, mut version) = store.load().await.unwrap().remove(0);
+        let (loaded, mut version) = store.load().next().await.unwrap().unwrap();
         assert_eq!((loaded.id, format!("{loaded:?}")), (record.id, format!("{record:?}")));
         assert_eq!(loaded.gate.password.as_ref().map(|hash| (hash.encoded(), hash.hint())), Some(("1$hash", "hint")));
         let mut stale = version;
@@ -297,7 +287,7 @@ mod tests {
         query.execute(&old).await.unwrap();
         old.close().await;
 
-        let (loaded, _) = Store::open(&path, &keys).await.unwrap().load().await.unwrap().remove(0);
+        let (loaded, _) = Store::open(&path, &keys).await.unwrap().load().next().await.unwrap().unwrap();
         assert_eq!(loaded.state, State::Sleeping(Depth::Frozen));
         assert_eq!(loaded.rest, Some(Rest { since: Timestamp(6), keeps_processes: true }));
     }

@@ -35,7 +35,7 @@ async fn open(ephemeral_max_runtime: Duration) -> (Sandboxes, TempDir) {
         max_held_each: 1,
         max_held: 1,
     };
-    let verifier = Arc::new(Verifier::new(keys, tokio::runtime::Handle::current(), 1));
+    let verifier = Arc::new(Verifier::new(keys, 1));
     (Sandboxes::open(store, verifier, vec![(Process::NAME, Arc::new(process))], settings).await.unwrap(), folder)
 }
 

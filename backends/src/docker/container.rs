@@ -41,7 +41,7 @@ pub(super) struct Details {
 
 impl Details {
     pub(super) fn of(provision: &Provision) -> std::io::Result<Self> {
-        Ok(Self::deserialize(&provision.details)?)
+        Ok(serde_json::from_str(provision.details.get())?)
     }
 }
 
@@ -77,7 +77,7 @@ pub(super) fn provision(
     exposed_ports.sort_unstable();
 
     let image = image.id.ok_or_else(|| BackendError::Failed("Docker gave no id for the image".to_owned()))?;
-    let details = serde_json::to_value(Details { image, reference: reference.to_owned(), limits })
+    let details = serde_json::value::to_raw_value(&Details { image, reference: reference.to_owned(), limits })
         .map_err(std::io::Error::from)?;
     Ok(Provision { work_dir: WORK_DIR.to_owned(), program, exposed_ports, details })
 }

@@ -10,6 +10,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::{Arc, OnceLock, mpsc};
 
 use nix::sched::{CloneFlags, setns};
+use parking_lot::Mutex;
 use tokio::net::TcpSocket;
 use tokio::sync::oneshot;
 
@@ -20,15 +21,44 @@ pub(super) struct Dialler {
     orders: Arc<OnceLock<mpsc::Sender<Order>>>,
 }
 
+/// One container's network.
+pub(super) struct Namespace {
+    file: Arc<File>,
+    dialler: Dialler,
+    /// The address that was dialled last, and perhaps a socket for it.
+    spare: Mutex<(Option<SocketAddr>, Option<TcpSocket>)>,
+}
+
 struct Order {
     namespace: Arc<File>,
     address: SocketAddr,
     reply: oneshot::Sender<io::Result<TcpSocket>>,
 }
 
+impl Namespace {
+    pub(super) fn new(file: Arc<File>, dialler: Dialler) -> Self {
+        Self { file, dialler, spare: Mutex::default() }
+    }
+
+    pub(super) async fn socket(&self, address: SocketAddr) -> io::Result<TcpSocket> {
+        let spare = std::mem::replace(&mut *self.spare.lock(), (Some(address), None));
+        match spare {
+            (Some(last), Some(socket)) if last.is_ipv4() == address.is_ipv4() => Ok(socket),
+            _ => self.dialler.socket(&self.file, address).await,
+        }
+    }
+
+    /// Before a freeze, so that the wake need not wait for the dialler's thread.
+    pub(super) async fn make_spare(&self) {
+        let Some(address) = self.spare.lock().0 else { return };
+        let socket = self.dialler.socket(&self.file, address).await.ok();
+        *self.spare.lock() = (Some(address), socket);
+    }
+}
+
 impl Dialler {
     /// An unconnected socket of the address's family.
-    pub(super) async fn socket(&self, namespace: &Arc<File>, address: SocketAddr) -> io::Result<TcpSocket> {
+    async fn socket(&self, namespace: &Arc<File>, address: SocketAddr) -> io::Result<TcpSocket> {
         let (reply, socket) = oneshot::channel();
         let _ = self.orders.get_or_init(start).send(Order { namespace: namespace.clone(), address, reply });
         socket.await.map_err(|_| io::Error::other("the dialler thread is not running"))?

@@ -1,7 +1,6 @@
 //! One boot of a container. With the privilege for it, it is frozen and dialled directly; without, through the engine
 //! and the agent.
 
-use std::fs::File;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -14,7 +13,7 @@ use wakegate_lifecycle::SandboxId;
 use wakegate_lifecycle::backend::{BackendError, Dialled, Instance, Power, Result, Stream};
 
 use super::container;
-use super::dialler::Dialler;
+use super::dialler::{Dialler, Namespace};
 use super::engine::{failed, found};
 use crate::cgroup::{Cgroup, Freezer, Pager};
 use crate::memory;
@@ -28,7 +27,7 @@ pub(super) struct DockerInstance {
     pager: Option<Pager>,
     /// The two ways to freeze must never be mixed, so a pause by the engine is undone by the engine.
     paused_by_engine: AtomicBool,
-    network: Option<(Arc<File>, Dialler)>,
+    network: Option<Namespace>,
 }
 
 /// A container that has processes.
@@ -76,7 +75,7 @@ impl DockerInstance {
         let cgroups = process.as_ref().and_then(|process| process.cgroups().ok());
         let pager = cgroups.and_then(|all| Pager::new(Cgroup::locate(&all.0, "memory", &running.container_id)?));
         let network = match process.and_then(|process| process.open_relative("ns/net").ok()).map(Arc::new) {
-            Some(namespace) if dialler.can_enter(&namespace).await => Some((namespace, dialler.clone())),
+            Some(namespace) if dialler.can_enter(&namespace).await => Some(Namespace::new(namespace, dialler.clone())),
             _ => None,
         };
         let instance = Self {
@@ -110,6 +109,9 @@ impl Instance for DockerInstance {
     }
 
     async fn freeze(&self) -> Result<()> {
+        if let Some(namespace) = &self.network {
+            namespace.make_spare().await;
+        }
         if let Some(freezer) = &self.freezer {
             return Ok(freezer.freeze().await?);
         }
@@ -139,9 +141,7 @@ impl Instance for DockerInstance {
 
     async fn dial(&self, address: SocketAddr) -> Result<Dialled> {
         let stream = match &self.network {
-            Some((namespace, dialler)) => {
-                connect_local(dialler.socket(namespace, address).await, address).await?.map(Stream::Tcp)
-            }
+            Some(namespace) => connect_local(namespace.socket(address).await, address).await?.map(Stream::Tcp),
             None => self.agent.connect(address).await?.map(Stream::Unix),
         };
         Ok(stream.map_or(Dialled::NotListening, Dialled::Open))

@@ -12,9 +12,8 @@ use hyper::service::{Service, service_fn};
 use hyper::{Request, Response};
 use tokio::net::TcpStream;
 use tokio::time::{Instant, sleep_until, timeout};
-use tokio_rustls::server::TlsStream;
 
-use super::socket::Socket;
+use super::socket::{Socket, Tls};
 use super::{Role, Visitor, http1, http2};
 use crate::limits::{BODY_BUFFER, CLOSE_TIMEOUT};
 use crate::reply::Reply;
@@ -33,8 +32,7 @@ pub(super) async fn serve(stream: TcpStream, visitor: Rc<Visitor>) {
     served.await;
 }
 
-/// The stream is over a kilobyte, and every future that it passed through would keep room for it.
-async fn shake_hands(stream: TcpStream, visitor: &Visitor) -> Option<Box<TlsStream<Socket>>> {
+async fn shake_hands(stream: TcpStream, visitor: &Visitor) -> Option<Tls> {
     let handshake = visitor.worker.tls.accept(Socket::new(stream));
     let mut stream = timeout(visitor.gateway().limits.tls_handshake, handshake).await.ok()?.ok()?;
     stream.get_mut().1.set_buffer_limit(Some(BODY_BUFFER));

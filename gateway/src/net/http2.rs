@@ -8,15 +8,15 @@ use std::task::{Context, Poll};
 
 use hyper::server::conn::http2::Builder;
 use hyper_util::rt::TokioIo;
-use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::time::{Sleep, sleep};
 
 use super::batch::Batched;
 use super::connection::{drive, service};
+use super::socket::Tls;
 use super::{Visitor, WaitingOn};
 use crate::limits::{BODY_BUFFER, H2_STREAM_WINDOW};
 
-pub(super) async fn serve(stream: impl AsyncRead + AsyncWrite + Unpin + 'static, visitor: Rc<Visitor>) {
+pub(super) async fn serve(stream: Tls, visitor: Rc<Visitor>) {
     let (limits, stream) = (&visitor.gateway().limits, Batched::new(stream));
     let connection = Builder::new(Streams(visitor.clone()))
         .max_header_list_size(limits.head_bytes)
@@ -25,7 +25,7 @@ pub(super) async fn serve(stream: impl AsyncRead + AsyncWrite + Unpin + 'static,
         .max_pending_accept_reset_streams(limits.h2_streams as usize)
         .initial_stream_window_size(H2_STREAM_WINDOW)
         .initial_connection_window_size(H2_STREAM_WINDOW * limits.h2_streams)
-        .max_send_buf_size(BODY_BUFFER / 2)
+        .max_send_buf_size(BODY_BUFFER / 4)
         .enable_connect_protocol()
         .serve_connection(TokioIo::new(stream.clone()), service(visitor.clone()));
     let is_sound = |cx: &mut Context<'_>| {

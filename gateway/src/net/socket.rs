@@ -16,6 +16,9 @@ use crate::limits::BODY_BUFFER;
 /// A read of this much plain text is part of an upload, and more of it has probably come.
 const LARGE_READ: usize = 8 << 10;
 
+/// Boxed, since it is over a kilobyte, and every future that it passed through would keep room for it.
+pub(super) type Tls = Box<tokio_rustls::server::TlsStream<Socket>>;
+
 pub(super) struct Socket {
     tcp: TcpStream,
     ahead: BytesMut,

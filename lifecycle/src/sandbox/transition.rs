@@ -42,9 +42,11 @@ impl Sandbox {
         .await
     }
 
-    /// Stores and boots a new sandbox. If that fails, nothing of it stays. The lock is taken before this returns.
+    /// Registers, stores and boots a new sandbox. If that fails, nothing of it stays.
     pub(crate) fn first_boot(self: &Arc<Self>) -> impl Future<Output = Result<(), Error>> + use<> {
+        // The lock is taken before anyone else can find the sandbox.
         let (sandbox, turn) = (self.clone(), self.turn.clone().try_lock_owned());
+        self.services.registry.insert(self.clone());
         self.detached(async move {
             let mut version = turn.map_err(|_| Error::WrongState(State::Destroying))?;
             if let Err(error) = sandbox.services.store.insert(&sandbox.record.load_full()).await {
@@ -282,7 +284,7 @@ impl Sandbox {
             State::Running => self.reopen_if_running(),
             State::Destroyed => {
                 self.volatile.lock().expiry_timer = None;
-                self.services.registry.remove(&id);
+                self.services.registry.remove(id);
             }
             _ => {}
         }
