@@ -126,3 +126,55 @@ impl Pager {
         listed.lines().filter_map(|pid| pid.parse().ok()).collect()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::path::Path;
+
+    use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
+
+    use super::*;
+
+    const MIB: u64 = 1 << 20;
+
+    /// On whichever version has the host's memory controller. `.ci/full` also runs it in a guest that has only v2.
+    #[tokio::test]
+    #[ignore = "needs root and swap; tests/real/run runs it"]
+    async fn memory_goes_to_swap_and_what_a_wake_touched_is_read_ahead() {
+        let (v1, name) = (Path::new("/sys/fs/cgroup/memory"), format!("wakegate-pager-{}", std::process::id()));
+        let folder = if v1.exists() { v1.join(name) } else { v1.with_file_name(name) };
+        fs::create_dir(&folder).unwrap();
+        let pager = Pager::new(if v1.exists() { Cgroup::V1(folder.clone()) } else { Cgroup::V2(folder.clone()) });
+        let pager = pager.unwrap();
+        // It holds 16 MiB, and goes through all of it for each line that it is sent.
+        let script = r#"echo $$ >cgroup.procs; exec awk 'BEGIN { s = "abcdefghijklmnop"; for (i = 0; i < 20; i++) s = s s }
+            { print index(s, "z") length(s); fflush() }'"#;
+        let mut shell = Command::new("/bin/busybox");
+        shell.args(["sh", "-c", script]).current_dir(&folder).stdin(Stdio::piped()).stdout(Stdio::piped());
+        let mut app = shell.kill_on_drop(true).spawn().unwrap();
+        let (mut input, mut output) = (app.stdin.take().unwrap(), BufReader::new(app.stdout.take().unwrap()).lines());
+        let mut visit = async || {
+            input.write_all(b"\n").await.unwrap();
+            output.next_line().await.unwrap().unwrap()
+        };
+
+        let mut rounds = Vec::new();
+        for _ in 0..2 {
+            let answer = visit().await;
+            rounds.push((answer, pager.page_out().await.unwrap(), pager.usage().unwrap()));
+            pager.prefetch();
+        }
+        let read_ahead = async {
+            while pager.usage().unwrap() < 16 * MIB {
+                tokio::time::sleep(Duration::from_millis(5)).await;
+            }
+        };
+        let read_ahead = tokio::time::timeout(Duration::from_secs(30), read_ahead).await;
+        app.kill().await.unwrap();
+        fs::remove_dir(folder).unwrap();
+        for (answer, freed, left) in rounds {
+            assert!(answer == "016777216" && freed > 14 * MIB && left < 4 * MIB, "{answer} {freed} {left}");
+        }
+        assert!(read_ahead.is_ok(), "nothing was read ahead");
+    }
+}

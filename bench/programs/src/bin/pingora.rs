@@ -25,9 +25,7 @@ impl ProxyHttp for Proxy {
 }
 
 fn main() -> anyhow::Result<()> {
-    let [_, port, app, certificate, key] = &Vec::from_iter(std::env::args())[..] else {
-        bail!("wrong arguments")
-    };
+    let [_, port, app, certificate, key] = &Vec::from_iter(std::env::args())[..] else { bail!("wrong arguments") };
     let settings =
         ServerConf { threads: 1, work_stealing: false, upstream_keepalive_pool_size: 512, ..ServerConf::default() };
     let mut server = Server::new_with_opt_and_conf(None, settings);

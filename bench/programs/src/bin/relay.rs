@@ -20,7 +20,8 @@ async fn main() -> Result<()> {
     let [_, port, app, certificate, key] = &Vec::from_iter(std::env::args())[..] else { bail!("wrong arguments") };
     let (chain, key) = (vec![CertificateDer::from_pem_file(certificate)?], PrivateKeyDer::from_pem_file(key)?);
     let builder = ServerConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into());
-    let mut config = builder.with_safe_default_protocol_versions()?.with_no_client_auth().with_single_cert(chain, key)?;
+    let mut config =
+        builder.with_safe_default_protocol_versions()?.with_no_client_auth().with_single_cert(chain, key)?;
     config.alpn_protocols = vec![b"http/1.1".to_vec()];
     let (tls, app) = (TlsAcceptor::from(Arc::new(config)), app.parse()?);
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, port.parse()?)).await?;
