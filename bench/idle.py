@@ -10,7 +10,7 @@ from bench.report import print_table, ratios, with_spread
 from bench.stage import new_stage
 
 # Time for allocators and garbage collectors to give memory back.
-SETTLE_SECONDS = 4
+SETTLE_SECONDS = 2
 
 
 def kib_each(proxy: Proxy, load: str, count: int) -> float:

@@ -20,7 +20,7 @@ class Options:
 
     @property
     def rounds(self) -> int:
-        return 5 if self.quick else 9
+        return 5 if self.quick else 7
 
     def wants_row(self, name: str) -> bool:
         return bool(re.search(self.rows, name, re.IGNORECASE))

@@ -1,5 +1,6 @@
 """A server with very many stopped sandboxes."""
 
+import os
 import sqlite3
 import time
 from contextlib import closing
@@ -48,6 +49,7 @@ def start_once(folder: Path, count: int, empty_kib: int) -> dict[str, float]:
 
 
 def measure(options: Options) -> None:
+    os.sched_setaffinity(0, range(os.cpu_count() or 1))
     count = 100_000
     with new_stage() as stage:
         with serve(stage.folder, destroy=False) as gateway:

@@ -150,6 +150,8 @@ def print_times(app: str, millis: dict[str, list[float]]) -> list[float]:
 
 
 def small_app(gateway: Gateway, count: int) -> None:
+    # Any real server has another sleeper. With none, cgroup v1 rewrites kernel code at every thaw, for Docker too.
+    Visited(gateway, SMALL_APP).sleep("frozen")
     ours = Visited(gateway, SMALL_APP)
     with closing(PlainContainer(SMALL_APP, PLAIN_ADDRESS)) as plain:
         shallow: dict[str, Case] = {
@@ -179,14 +181,11 @@ def large_app(gateway: Gateway, count: int) -> None:
         ours.sleep("paged_out")
         released.append(100 - ours.memory_bytes() / before * 100)
 
+    millis = interleave({"Wakegate, from `paged_out`": (page_out, partial(ours.visit, wakes=True))}, count)
     with closing(PlainContainer(LARGE_APP, PLAIN_ADDRESS)) as plain:
-        cases: dict[str, Case] = {
-            "Wakegate, from `paged_out`": (page_out, partial(ours.visit, wakes=True)),
-            "Docker alone, start": plain.undo("stop", "start"),
-        }
-        millis = interleave(cases, count)
-    millis |= interleave({"Wakegate, a boot's first from `paged_out`": ours.first_wake_from_swap()}, count // 10)
-    paged_out, start, first = print_times("an app with 200 MiB", millis)
+        first_wake = {"Wakegate, a boot's first from `paged_out`": ours.first_wake_from_swap()}
+        millis |= interleave({**first_wake, "Docker alone, start": plain.undo("stop", "start")}, count // 10)
+    paged_out, first, start = print_times("an app with 200 MiB", millis)
     print(f"\nA page-out releases {with_spread(released, 1)}% of the container's memory.")
     print(
         f"The wake is {start / paged_out:.1f} times as fast as Docker's start, and the first {start / first:.1f} times."

@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, Once};
 use std::time::Duration;
 
-use futures_util::{StreamExt, TryStreamExt};
+use futures_util::StreamExt;
 use tokio::runtime::Handle;
 use tokio::sync::{broadcast, mpsc};
 use wakegate_auth::Verifier;
@@ -86,12 +86,12 @@ impl Sandboxes {
             notices: broadcast::Sender::new(256),
         }));
 
-        let (mut in_use, mut records) = (HashSet::new(), this.0.store.load());
-        while let Some((record, version)) = records.try_next().await? {
+        let mut in_use = HashSet::new();
+        let register = |record: Record, version| {
             in_use.insert(record.backend.clone());
             this.0.registry.insert(Sandbox::new(record, version, this.0.clone()));
-        }
-        drop(records);
+        };
+        this.0.store.load(register).await?;
         let recoveries = in_use.iter().map(|name| {
             this.watch(name);
             tokio::spawn(this.clone().recheck_all(name.clone()))

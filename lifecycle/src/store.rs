@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::{Stream, StreamExt};
+use futures_util::StreamExt;
 use sqlx::migrate::{MigrateError, Migration, MigrationType, Migrator};
 use sqlx::query::Query;
 use sqlx::sqlite::{SqliteArguments, SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, SqliteRow};
@@ -18,6 +18,8 @@ const MIGRATIONS: &[(&str, &str)] = &[
     ("sandboxes", include_str!("../migrations/0001_sandboxes.sql")),
     ("rest", include_str!("../migrations/0002_rest.sql")),
 ];
+
+const ROW_BUFFER: usize = 1024;
 
 /// The admin token's account.
 const ACCOUNT: &str = "admin";
@@ -53,7 +55,7 @@ impl Store {
         // `synchronous` stays at FULL, so that what was acknowledged survives a power cut.
         let options =
             SqliteConnectOptions::new().filename(path).create_if_missing(true).journal_mode(SqliteJournalMode::Wal);
-        let options = options.row_buffer_size(1024).disable_statement_logging();
+        let options = options.row_buffer_size(ROW_BUFFER).disable_statement_logging();
         // SQLite has one writer, and a queue for the connection is fairer than its lock.
         let pool = SqlitePoolOptions::new().max_connections(1).idle_timeout(None).max_lifetime(None);
         let store = Self { pool: pool.test_before_acquire(false).connect_with(options).await? };
@@ -79,8 +81,19 @@ impl Store {
         self.pool.close().await;
     }
 
-    pub(crate) fn load(&self) -> impl Stream<Item = Result<(Record, Version), StoreError>> {
-        sqlx::query("SELECT * FROM sandboxes").fetch(&self.pool).map(|row| read(&row?))
+    pub(crate) async fn load(&self, mut take: impl FnMut(Record, Version)) -> Result<(), StoreError> {
+        let mut batches = sqlx::query("SELECT * FROM sandboxes").fetch(&self.pool).ready_chunks(ROW_BUFFER);
+        while let Some(batch) = batches.next().await {
+            // SQLite has a thread of its own. Letting it get ahead is faster than being woken for every row.
+            if batch.len() < ROW_BUFFER / 4 {
+                tokio::time::sleep(Duration::from_millis(1)).await;
+            }
+            for row in batch {
+                let (record, version) = read(&row?)?;
+                take(record, version);
+            }
+        }
+        Ok(())
     }
 
     pub(crate) async fn insert(&self, record: &Record) -> Result<(), StoreError> {
@@ -258,6 +271,13 @@ mod tests {
         }
     }
 
+    async fn only_row(store: &Store) -> (Record, Version) {
+        let mut rows = Vec::new();
+        store.load(|record, version| rows.push((record, version))).await.unwrap();
+        assert_eq!(rows.len(), 1);
+        rows.remove(0)
+    }
+
     #[tokio::test]
     async fn a_record_comes_back_whole_and_a_stale_update_is_refused() {
         let (folder, keys) = (tempfile::tempdir().unwrap(), Keys::new(&ServerSecret::generate()));
@@ -265,7 +285,7 @@ mod tests {
         let record = record();
         store.insert(&record).await.unwrap();
 
-        let (loaded, mut version) = store.load().next().await.unwrap().unwrap();
+        let (loaded, mut version) = only_row(&store).await;
         assert_eq!((loaded.id, format!("{loaded:?}")), (record.id, format!("{record:?}")));
         assert_eq!(loaded.gate.password.as_ref().map(|hash| (hash.encoded(), hash.hint())), Some(("1$hash", "hint")));
         let mut stale = version;
@@ -287,7 +307,7 @@ mod tests {
         query.execute(&old).await.unwrap();
         old.close().await;
 
-        let (loaded, _) = Store::open(&path, &keys).await.unwrap().load().next().await.unwrap().unwrap();
+        let (loaded, _) = only_row(&Store::open(&path, &keys).await.unwrap()).await;
         assert_eq!(loaded.state, State::Sleeping(Depth::Frozen));
         assert_eq!(loaded.rest, Some(Rest { since: Timestamp(6), keeps_processes: true }));
     }

@@ -240,3 +240,19 @@ async fn a_connection_goes_on_after_a_silence_exactly_where_it_was() {
     uploader.send(&disguised).await;
     assert_eq!(at_app.head().await, format!(".{disguised}"));
 }
+
+#[tokio::test]
+async fn the_key_that_a_client_sends_first_is_taken_without_a_second_round_trip() {
+    use rustls::crypto::aws_lc_rs::default_provider;
+    use rustls::crypto::aws_lc_rs::kx_group::{SECP256R1, SECP384R1, X25519, X25519MLKEM768};
+    let server = Server::start(Driver::Process);
+    let (preview, ca) = (server.create(json!({})).await, server.state_file("ca.pem"));
+    let browser = [X25519MLKEM768, X25519, SECP256R1, SECP384R1];
+    for offer in [&browser[..], &browser[1..], &browser[2..]] {
+        let provider = rustls::crypto::CryptoProvider { kx_groups: offer.into(), ..default_provider() };
+        let stream = Client::tls_stream_with(provider, &preview.origin, &ca, Protocol::H1).await;
+        let tls = stream.get_ref().1;
+        assert_eq!(tls.handshake_kind(), Some(rustls::HandshakeKind::Full));
+        assert_eq!(tls.negotiated_key_exchange_group().unwrap().name(), offer[0].name());
+    }
+}

@@ -15,7 +15,8 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use rustls::ServerConfig;
-use rustls::crypto::aws_lc_rs;
+use rustls::crypto::CryptoProvider;
+use rustls::crypto::aws_lc_rs::{self, kx_group};
 use tokio::runtime::{Builder, LocalOptions};
 use tokio_rustls::TlsAcceptor;
 
@@ -65,7 +66,10 @@ pub(crate) fn start_workers(gateway: Arc<Gateway>, listeners: &[Listener], count
 }
 
 fn tls_config(gateway: &Gateway) -> Result<ServerConfig, rustls::Error> {
-    let mut config = ServerConfig::builder_with_provider(Arc::new(aws_lc_rs::default_provider()))
+    // Without P-384, which rustls would prefer to the X25519 key that older clients send, at the cost of a round trip.
+    let kx_groups = vec![kx_group::X25519MLKEM768, kx_group::X25519, kx_group::SECP256R1];
+    let provider = CryptoProvider { kx_groups, ..aws_lc_rs::default_provider() };
+    let mut config = ServerConfig::builder_with_provider(Arc::new(provider))
         .with_safe_default_protocol_versions()?
         .with_no_client_auth()
         .with_cert_resolver(gateway.certificates.clone());

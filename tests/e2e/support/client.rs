@@ -57,10 +57,18 @@ impl Protocol {
 
 impl Client {
     pub(crate) async fn tls_stream(origin: &str, ca: &Path, protocol: Protocol) -> TlsStream<TcpStream> {
+        Self::tls_stream_with(rustls::crypto::aws_lc_rs::default_provider(), origin, ca, protocol).await
+    }
+
+    pub(crate) async fn tls_stream_with(
+        provider: rustls::crypto::CryptoProvider,
+        origin: &str,
+        ca: &Path,
+        protocol: Protocol,
+    ) -> TlsStream<TcpStream> {
         let mut roots = rustls::RootCertStore::empty();
         roots.add(CertificateDer::from_pem_file(ca).unwrap()).unwrap();
-        let builder =
-            rustls::ClientConfig::builder_with_provider(Arc::new(rustls::crypto::aws_lc_rs::default_provider()));
+        let builder = rustls::ClientConfig::builder_with_provider(Arc::new(provider));
         let mut config =
             builder.with_safe_default_protocol_versions().unwrap().with_root_certificates(roots).with_no_client_auth();
         config.alpn_protocols = vec![if protocol == Protocol::H2 { "h2" } else { "http/1.1" }.into()];

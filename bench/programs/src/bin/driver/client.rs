@@ -11,6 +11,7 @@ use hyper::client::conn::{http1, http2};
 use hyper::header::{COOKIE, HOST, HeaderMap};
 use hyper::{Request, StatusCode};
 use hyper_util::rt::{TokioExecutor, TokioIo};
+use rustls::crypto::aws_lc_rs::kx_group;
 use rustls::crypto::{CryptoProvider, aws_lc_rs};
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
@@ -28,13 +29,13 @@ pub struct Client {
 
 pub type Sender = http1::SendRequest<Full<Bytes>>;
 
-/// Offers one cipher and one key exchange, so that every proxy does the same work.
+/// Offers one cipher, and the key exchanges that every proxy has, in the order of OpenSSL 3.0.
 pub fn tls_config(authority: &Path) -> Result<ClientConfig> {
     let mut roots = RootCertStore::empty();
     roots.add(CertificateDer::from_pem_file(authority)?)?;
     let provider = CryptoProvider {
         cipher_suites: vec![aws_lc_rs::cipher_suite::TLS13_AES_128_GCM_SHA256],
-        kx_groups: vec![aws_lc_rs::kx_group::X25519],
+        kx_groups: vec![kx_group::X25519, kx_group::SECP256R1, kx_group::SECP384R1],
         ..aws_lc_rs::default_provider()
     };
     let builder = ClientConfig::builder_with_provider(provider.into()).with_safe_default_protocol_versions()?;
