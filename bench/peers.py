@@ -84,7 +84,7 @@ def start_all(stage: Stage, origin: Origin, options: Options) -> list[Proxy]:
         proxies.append(wakegate(next(PORTS), "Wakegate, baseline", options.baseline))
     stage.start(on_core(OTHER_CORE) + file_origin(stage, auth_service), auth_service)
 
-    for name, gated, command in peers(stage, upstream, auth_service):
+    for name, gated, command in peers(stage, upstream, auth_service, for_uploads=origin is app_origin):
         if options.wants_peer(name):
             port = next(PORTS)
             usage = Usage(stage.start(on_core(PROXY_CORE) + command(port), port), with_children=True)
@@ -96,9 +96,13 @@ def start_all(stage: Stage, origin: Origin, options: Options) -> list[Proxy]:
     return proxies
 
 
-def peers(stage: Stage, origin: int, auth_service: int) -> list[tuple[str, bool, Callable[[int], list[str]]]]:
+def peers(
+    stage: Stage, origin: int, auth_service: int, for_uploads: bool
+) -> list[tuple[str, bool, Callable[[int], list[str]]]]:
     """Each one's name, whether it has a gate, and its command for a port."""
     values = {"origin": origin, "auth_service": auth_service}
+    # For HAProxy, whose defaults are best for small responses but not for uploads.
+    values |= {"buffer": 65_536, "window": 262_144} if for_uploads else {"buffer": 16_384, "window": 65_535}
 
     def own(name: str) -> Callable[[int], list[str]]:
         return lambda port: [own_program(name), *map(str, [port, origin, stage.certificate, stage.key])]

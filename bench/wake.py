@@ -171,22 +171,30 @@ def small_app(gateway: Gateway, count: int) -> None:
 
 
 def large_app(gateway: Gateway, count: int) -> None:
-    ours, released = Visited(gateway, LARGE_APP), []
+    ours, released, read_back = Visited(gateway, LARGE_APP), [], []
 
     def page_out() -> None:
         time.sleep(AWAKE_SECONDS)
         # Its memory must be back, or there would be nothing to release.
+        began = time.perf_counter()
         ours.visit(path="/touch")
+        read_back.append((time.perf_counter() - began) * 1000)
         before = ours.memory_bytes()
         ours.sleep("paged_out")
         released.append(100 - ours.memory_bytes() / before * 100)
 
-    millis = interleave({"Wakegate, from `paged_out`": (page_out, partial(ours.visit, wakes=True))}, count)
     with closing(PlainContainer(LARGE_APP, PLAIN_ADDRESS)) as plain:
-        first_wake = {"Wakegate, a boot's first from `paged_out`": ours.first_wake_from_swap()}
-        millis |= interleave({**first_wake, "Docker alone, start": plain.undo("stop", "start")}, count // 10)
-    paged_out, first, start = print_times("an app with 200 MiB", millis)
+        ours.sleep("paged_out")
+        ours.visit()
+        cases: dict[str, Case] = {
+            "Wakegate, from `paged_out`": (page_out, partial(ours.visit, wakes=True)),
+            "Docker alone, start": plain.undo("stop", "start"),
+        }
+        millis = interleave(cases, count)
+    millis |= interleave({"Wakegate, a boot's first from `paged_out`": ours.first_wake_from_swap()}, count // 10)
+    paged_out, start, first = print_times("an app with 200 MiB", millis)
     print(f"\nA page-out releases {with_spread(released, 1)}% of the container's memory.")
+    print(f"A request that then reads all of the 200 MiB takes {with_spread(read_back, 0)} ms.")
     print(
         f"The wake is {start / paged_out:.1f} times as fast as Docker's start, and the first {start / first:.1f} times."
     )

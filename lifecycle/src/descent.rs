@@ -11,7 +11,7 @@ use tokio::sync::Notify;
 use tokio::time::{Instant, sleep};
 
 use crate::backend::{BackendError, Power};
-use crate::{Depth, Error, Sandbox, SandboxId};
+use crate::{Depth, Error, Record, Sandbox, SandboxId};
 
 const LOOK_EVERY: Duration = Duration::from_millis(250);
 /// For a step that failed, or that the host cannot take, such as a page-out with no swap.
@@ -63,34 +63,32 @@ impl Descent {
             sleepers.wait_for_any().await;
             sleep(LOOK_EVERY).await;
             failed.retain(|_, at: &mut Instant| at.elapsed() < RETRY_AFTER);
-            while let Some((sandbox, depth)) = self.next_step(sleepers, &failed) {
-                let id = sandbox.record().id;
-                if let Err(error) = sandbox.sink(depth).await {
-                    failed.insert((id, depth), Instant::now());
-                    if !matches!(error, Error::Backend(BackendError::Refused { .. })) {
-                        tracing::warn!(sandbox = ?id, depth = depth.as_str(), %error, "cannot deepen a sleep");
+            let all = sleepers.least_recently_used_first();
+            // A page-out loses nothing, so all of those come before any stop.
+            for (depth, delay) in [(Depth::PagedOut, self.page_out_after), (Depth::Stopped, self.stop_after)] {
+                let mut is_short = (self.is_memory_short)();
+                for sandbox in &all {
+                    let step = (sandbox.record().id, depth);
+                    if !is_due(&sandbox.record(), depth, delay, is_short) || failed.contains_key(&step) {
+                        continue;
+                    }
+                    match sandbox.sink(depth).await {
+                        Ok(()) => is_short = (self.is_memory_short)(),
+                        Err(error) => {
+                            failed.insert(step, Instant::now());
+                            if !matches!(error, Error::Backend(BackendError::Refused { .. })) {
+                                tracing::warn!(sandbox = ?step.0, depth = depth.as_str(), %error, "cannot deepen a sleep");
+                            }
+                        }
                     }
                 }
             }
         }
     }
+}
 
-    /// A page-out loses nothing, so all of those come before any stop.
-    fn next_step(
-        &self,
-        sleepers: &Sleepers,
-        failed: &HashMap<(SandboxId, Depth), Instant>,
-    ) -> Option<(Arc<Sandbox>, Depth)> {
-        let (all, is_short) = (sleepers.least_recently_used_first(), (self.is_memory_short)());
-        [(Depth::PagedOut, self.page_out_after), (Depth::Stopped, self.stop_after)].into_iter().find_map(
-            |(depth, delay)| {
-                let is_due = |sandbox: &&Arc<Sandbox>| {
-                    let record = sandbox.record();
-                    let is_overdue = record.rest.zip(delay).is_some_and(|(rest, delay)| rest.since.elapsed() >= delay);
-                    (is_short || is_overdue) && record.may_sink_to(depth) && !failed.contains_key(&(record.id, depth))
-                };
-                Some((all.iter().find(is_due)?.clone(), depth))
-            },
-        )
-    }
+/// A shortage spares what is in swap already: its stop would end its processes, and free next to nothing.
+fn is_due(record: &Record, depth: Depth, delay: Option<Duration>, is_memory_short: bool) -> bool {
+    let is_overdue = record.rest.zip(delay).is_some_and(|(rest, delay)| rest.since.elapsed() >= delay);
+    record.may_sink_to(depth) && (is_overdue || (is_memory_short && record.state.depth() == Some(Depth::Frozen)))
 }

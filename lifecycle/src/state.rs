@@ -159,6 +159,11 @@ impl State {
         }
     }
 
+    /// The same kind of rest, at another depth.
+    pub(crate) fn at(self, depth: Depth) -> Self {
+        if matches!(self, Self::Parked(_)) { Self::Parked(depth) } else { Self::Sleeping(depth) }
+    }
+
     /// The inverse of `name` and `depth`.
     pub(crate) fn parse(name: &str, depth: Option<Depth>) -> Option<Self> {
         let candidates = match depth {

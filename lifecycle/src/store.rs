@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::StreamExt;
+use futures_util::TryStreamExt;
 use sqlx::migrate::{MigrateError, Migration, MigrationType, Migrator};
 use sqlx::query::Query;
 use sqlx::sqlite::{SqliteArguments, SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, SqliteRow};
@@ -18,8 +18,6 @@ const MIGRATIONS: &[(&str, &str)] = &[
     ("sandboxes", include_str!("../migrations/0001_sandboxes.sql")),
     ("rest", include_str!("../migrations/0002_rest.sql")),
 ];
-
-const ROW_BUFFER: usize = 1024;
 
 /// The admin token's account.
 const ACCOUNT: &str = "admin";
@@ -55,7 +53,7 @@ impl Store {
         // `synchronous` stays at FULL, so that what was acknowledged survives a power cut.
         let options =
             SqliteConnectOptions::new().filename(path).create_if_missing(true).journal_mode(SqliteJournalMode::Wal);
-        let options = options.row_buffer_size(ROW_BUFFER).disable_statement_logging();
+        let options = options.disable_statement_logging();
         // SQLite has one writer, and a queue for the connection is fairer than its lock.
         let pool = SqlitePoolOptions::new().max_connections(1).idle_timeout(None).max_lifetime(None);
         let store = Self { pool: pool.test_before_acquire(false).connect_with(options).await? };
@@ -82,16 +80,10 @@ impl Store {
     }
 
     pub(crate) async fn load(&self, mut take: impl FnMut(Record, Version)) -> Result<(), StoreError> {
-        let mut batches = sqlx::query("SELECT * FROM sandboxes").fetch(&self.pool).ready_chunks(ROW_BUFFER);
-        while let Some(batch) = batches.next().await {
-            // SQLite has a thread of its own. Letting it get ahead is faster than being woken for every row.
-            if batch.len() < ROW_BUFFER / 4 {
-                tokio::time::sleep(Duration::from_millis(1)).await;
-            }
-            for row in batch {
-                let (record, version) = read(&row?)?;
-                take(record, version);
-            }
+        let mut rows = sqlx::query("SELECT * FROM sandboxes").fetch(&self.pool);
+        while let Some(row) = rows.try_next().await? {
+            let (record, version) = read(&row)?;
+            take(record, version);
         }
         Ok(())
     }

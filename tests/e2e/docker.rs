@@ -177,8 +177,9 @@ async fn a_missing_image_is_pulled_with_the_operators_credentials() {
 
 #[tokio::test]
 #[ignore = "needs Docker; tests/real/run runs it"]
-async fn a_shortage_of_memory_never_ends_a_process_that_was_started_by_hand() {
-    let server = Server::with_settings(Driver::Docker, "lifecycle.min_free_memory_percent = 100");
+async fn no_delay_ends_a_process_that_was_started_by_hand() {
+    let server =
+        Server::with_settings(Driver::Docker, "lifecycle.page_out_after_secs = 1\nlifecycle.stop_after_secs = 1");
     let mut kept = Vec::new();
     for by_hand in ["exec sleep 1000", "sleep 1000 &"] {
         let preview = server.create(json!({})).await;
@@ -194,6 +195,35 @@ async fn a_shortage_of_memory_never_ends_a_process_that_was_started_by_hand() {
     for preview in kept {
         assert_eq!(preview.state().await, "sleeping paged_out");
     }
+}
+
+#[tokio::test]
+#[ignore = "needs Docker; tests/real/run runs it"]
+async fn a_shortage_of_memory_pages_out_where_it_can_and_stops_where_it_cannot() {
+    for (driver, state) in [(Driver::Docker, "sleeping paged_out"), (Driver::UnprivilegedDocker, "sleeping stopped")] {
+        let server = Server::with_settings(driver, "lifecycle.min_free_memory_percent = 100");
+        let (first, second) = (server.create(json!({})).await, server.create(json!({})).await);
+        for preview in [&first, &second] {
+            preview.act("sleep").await;
+            preview.reaches(state).await;
+        }
+        assert_eq!(first.state().await, state);
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs Docker; tests/real/run runs it"]
+async fn a_page_out_that_is_cut_short_counts_as_a_freeze() {
+    let server = Server::start(Driver::Docker);
+    let preview = server.create(json!({})).await;
+    let checksum = preview.get("/hold/700").await.ok().to_owned();
+    preview.act("park").await;
+    let resume = async {
+        eventually("the page-out has begun", async || preview.app_memory("VmSwap") > 0).await;
+        preview.act("resume").await
+    };
+    assert_eq!(tokio::join!(preview.sleep("paged_out"), resume), ("parked frozen".into(), "running".into()));
+    assert_eq!(preview.get("/hold/700").await.ok(), checksum);
 }
 
 #[test]

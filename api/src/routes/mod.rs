@@ -93,7 +93,10 @@ async fn list(State(sandboxes): State<Sandboxes>, query: Parameters) -> Answer<J
 }
 
 fn action(action: Action) -> MethodRouter<Sandboxes> {
-    post(async move |State(sandboxes), Named(sandbox)| act(&sandboxes, &sandbox, action).await)
+    post(async move |State(sandboxes), Named(sandbox), mut fields: Fields| {
+        fields.take_if("depth", "left out: only `sleep` takes one", |_: Value| None::<()>)?;
+        act(&sandboxes, &sandbox, action).await
+    })
 }
 
 async fn act(sandboxes: &Sandboxes, sandbox: &Arc<Sandbox>, action: Action) -> Answer<Json<Envelope>> {

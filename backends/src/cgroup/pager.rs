@@ -3,6 +3,7 @@
 //! Left alone, a woken app would wait for the disk a page at a time. But an app touches much the same pages at every
 //! wake. So those are noted, and read ahead the next time: a few right after the page-out, and the rest at the thaw.
 
+use std::fmt::Display;
 use std::fs::{self, File};
 use std::io;
 use std::process::Stdio;
@@ -107,9 +108,14 @@ impl Pager {
     /// The write lasts as long as the disk takes, and only a signal ends it early. So a child process makes it.
     async fn reclaim(&self, bytes: u64) -> io::Result<()> {
         let mut write = Command::new("echo");
-        write.arg(bytes.to_string()).stdout(self.control()?).stderr(Stdio::null()).kill_on_drop(true);
+        write.arg(bytes.to_string()).stdout(self.control()?).stderr(Stdio::piped()).kill_on_drop(true);
+        let cannot = |reason: &dyn Display| io::Error::other(format!("cannot page out through `echo`: {reason}"));
+        let outcome = write.spawn().map_err(|error| cannot(&error))?.wait_with_output().await?;
         // It fails with EAGAIN unless every byte could be freed, which is the usual outcome and a success.
-        write.status().await.map(drop)
+        if !outcome.status.success() && self.usage()? >= bytes {
+            return Err(cannot(&String::from_utf8_lossy(outcome.stderr.trim_ascii())));
+        }
+        Ok(())
     }
 
     fn control(&self) -> io::Result<File> {

@@ -82,7 +82,7 @@ impl Sandbox {
     pub async fn extend(self: &Arc<Self>, extra: Duration) -> Edited {
         let sandbox = self.clone();
         self.detached(async move {
-            let mut version = sandbox.turn.lock().await;
+            let mut version = sandbox.urgent_turn().await;
             sandbox.apply(&mut version, Event::Traffic).await?;
             let awake_until = Some(sandbox.deadline().max(Timestamp::now()).plus(extra));
             sandbox.save(Record { awake_until, ..Record::clone(&sandbox.record()) }, &mut version).await

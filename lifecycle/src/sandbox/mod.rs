@@ -49,8 +49,9 @@ pub struct Sandbox {
     /// The lifecycle lock. Only its holder writes the record, here and in the store.
     turn: Arc<tokio::sync::Mutex<Version>>,
     held: AtomicUsize,
-    /// Tells a page-out that a wake is waiting behind it.
-    wanted: Notify,
+    /// How many wait for the lock with work that makes a page-out pointless.
+    urgent: AtomicUsize,
+    urged: Notify,
     volatile: Mutex<Volatile>,
     services: Arc<Services>,
 }
@@ -82,7 +83,8 @@ impl Sandbox {
             habits: ArcSwap::default(),
             turn: Arc::new(tokio::sync::Mutex::new(version)),
             held: AtomicUsize::new(0),
-            wanted: Notify::new(),
+            urgent: AtomicUsize::new(0),
+            urged: Notify::new(),
             volatile: Mutex::default(),
             services,
         });
@@ -134,6 +136,23 @@ impl Sandbox {
     /// The memory that its page-out freed, if this process did it.
     pub fn released_bytes(&self) -> Option<u64> {
         self.volatile.lock().released_bytes.filter(|_| self.record().state.depth() == Some(Depth::PagedOut))
+    }
+
+    /// The lifecycle lock, for which a page-out is cut short. Only for tasks that are never cancelled.
+    async fn urgent_turn(&self) -> tokio::sync::MutexGuard<'_, Version> {
+        self.urgent.fetch_add(1, Ordering::SeqCst);
+        self.urged.notify_waiters();
+        let turn = self.turn.lock().await;
+        self.urgent.fetch_sub(1, Ordering::SeqCst);
+        turn
+    }
+
+    /// Completes once someone waits for an `urgent_turn`.
+    async fn urged(&self) {
+        let urged = self.urged.notified();
+        if self.urgent.load(Ordering::SeqCst) == 0 {
+            urged.await;
+        }
     }
 
     /// Runs `work` on the control runtime, to its end, even if the caller leaves.

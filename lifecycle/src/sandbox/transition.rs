@@ -16,7 +16,7 @@ use super::run::Run;
 use crate::backend::{Backend, BackendError, Instance, Power};
 use crate::state::{self, Effect, Event, Plan};
 use crate::store::Version;
-use crate::{Action, Class, Depth, Env, Error, Notice, PreviewHost, Record, Rest, State, StoreError, Timestamp};
+use crate::{Action, Depth, Env, Error, Notice, PreviewHost, Record, Rest, State, StoreError, Timestamp};
 
 /// How long an owner's sleep, park or stop lets requests in flight finish.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(3);
@@ -29,7 +29,12 @@ impl Sandbox {
     pub async fn act(self: &Arc<Self>, action: Action) -> Result<Arc<Record>, Error> {
         let sandbox = self.clone();
         self.detached(async move {
-            let mut version = sandbox.turn.lock().await;
+            let mut version = match action {
+                Action::Sleep(Depth::Frozen | Depth::PagedOut) | Action::Pause | Action::Park => {
+                    sandbox.turn.lock().await
+                }
+                _ => sandbox.urgent_turn().await,
+            };
             sandbox.apply(&mut version, Event::Owner(action)).await?;
             if action == Action::Restart {
                 sandbox.forget_habits();
@@ -143,7 +148,8 @@ impl Sandbox {
             self.reopen_if_running();
             return Ok(());
         }
-        if effects.contains(&Effect::PageOut) {
+        let pages_out = effects.contains(&Effect::PageOut);
+        if pages_out {
             self.run().ok_or(Error::WrongState(before.state))?.instance.check_page_out()?;
         }
 
@@ -153,7 +159,8 @@ impl Sandbox {
         }
         // A frozen agent answers nothing, so this is the last chance to ask.
         let status = if effects.contains(&Effect::Freeze) { self.fresh_status().await } else { None };
-        let mut after = self.record_in(next);
+        // It is `paged_out` only once that is so: nothing could tell later that a page-out had been cut short.
+        let mut after = self.record_in(if pages_out { next.at(Depth::Frozen) } else { next });
         if let Some(rest) = &mut after.rest {
             let boot_restores_all = status.is_some_and(|status| status.guests == 0);
             rest.keeps_processes = pauses || (rest.keeps_processes && !boot_restores_all);
@@ -191,6 +198,11 @@ impl Sandbox {
             (State::Destroyed, _) => store.delete(before.id).await?,
             (State::Running, Event::Traffic) => self.save_soon(),
             (State::Running, _) => store.update(&after, version).await?,
+            _ if pages_out && self.volatile.lock().released_bytes.is_some() => {
+                after.state = next;
+                // Without this, the next start finds it frozen and pages it out again.
+                let _ = store.update(&after, version).await;
+            }
             _ => {}
         }
         self.publish(after, began);
@@ -217,10 +229,9 @@ impl Sandbox {
             }
             Effect::PageOut => {
                 let run = current()?;
-                let traffic_wakes_it = record.class == Class::Workspace && !matches!(record.state, State::Parked(_));
                 let released = tokio::select! {
                     released = run.instance.page_out() => Some(released?),
-                    () = self.wake_wanted(), if traffic_wakes_it => None,
+                    () = self.urged() => None,
                 };
                 self.volatile.lock().released_bytes = released;
             }

@@ -12,7 +12,7 @@ use super::run::Missed;
 use super::{Lease, RunId, Sandbox};
 use crate::backend::Stream;
 use crate::state::Event;
-use crate::{Error, Port, Problem, State};
+use crate::{Class, Error, Port, Problem, State};
 
 /// How long an engine may take to admit that a sandbox whose agent has gone is dead.
 const LOSS_NOTICED_WITHIN: Duration = Duration::from_secs(5);
@@ -101,21 +101,12 @@ impl Sandbox {
             let task = self.services.runtime.spawn(self.clone().wake());
             task.map(|outcome| outcome.unwrap_or(Err(Unreachable::WakeFailed))).boxed().shared()
         };
-        let wake = self.volatile.lock().wake.get_or_insert_with(start).clone();
-        self.wanted.notify_waiters();
-        wake
-    }
-
-    /// Completes once a wake is waiting for the lifecycle lock.
-    pub(super) async fn wake_wanted(&self) {
-        let wanted = self.wanted.notified();
-        if self.volatile.lock().wake.is_none() {
-            wanted.await;
-        }
+        self.volatile.lock().wake.get_or_insert_with(start).clone()
     }
 
     async fn wake(self: Arc<Self>) -> Result<Lease, Unreachable> {
-        let mut version = self.turn.lock().await;
+        let may_wake = self.record().class == Class::Workspace && !matches!(self.record().state, State::Parked(_));
+        let mut version = if may_wake { self.urgent_turn().await } else { self.turn.lock().await };
         let outcome = self.apply(&mut version, Event::Traffic).await;
         self.volatile.lock().wake = None;
         match outcome {
