@@ -201,6 +201,13 @@ mod tests {
     }
 
     #[test]
+    fn words_are_read_in_any_letter_case() {
+        let config = parse("backends = { default = 'Process ', process = {} }", &[("WAKEGATE_LOG_LEVEL", "DEBUG")]);
+        let Config { backends, log_level, .. } = config.unwrap();
+        assert_eq!((backends.default, log_level), (BackendName::Process, super::super::LogLevel::Debug));
+    }
+
+    #[test]
     fn paths_start_from_the_files_folder() {
         let loaded =
             Loaded::parse(Path::new("/etc/wakegate/wg.toml"), "data_dir = \"data\"".to_owned(), |_| None).unwrap();

@@ -7,7 +7,8 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
+use serde::de::IntoDeserializer;
+use serde::{Deserialize, Deserializer, Serialize};
 use wakegate_lifecycle::Domain;
 
 use self::limits::Limits;
@@ -18,6 +19,7 @@ pub(crate) use self::load::{Loaded, load};
 pub(crate) struct Config {
     pub(crate) domain: Domain,
     pub(crate) data_dir: PathBuf,
+    #[serde(deserialize_with = "in_any_case")]
     pub(crate) log_level: LogLevel,
     pub(crate) gateway: Gateway,
     pub(crate) tls: Tls,
@@ -68,6 +70,7 @@ pub(crate) struct Lifecycle {
 #[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct Backends {
+    #[serde(deserialize_with = "in_any_case")]
     pub(crate) default: BackendName,
     pub(crate) process: Process,
     pub(crate) docker: Docker,
@@ -105,6 +108,10 @@ pub(crate) enum LogLevel {
     Warn,
     Info,
     Debug,
+}
+
+fn in_any_case<'de, D: Deserializer<'de>, Word: Deserialize<'de>>(text: D) -> Result<Word, D::Error> {
+    Word::deserialize(String::deserialize(text)?.trim().to_lowercase().into_deserializer())
 }
 
 /// An address to listen on.
