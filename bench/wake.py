@@ -3,6 +3,7 @@
 import http.client
 import json
 import os
+import random
 import socket
 import statistics
 import subprocess
@@ -128,9 +129,10 @@ def get(connection: http.client.HTTPConnection, headers: dict[str, str], path: s
 
 
 def interleave(cases: dict[str, Case], count: int) -> dict[str, list[float]]:
+    """Each round has an order of its own, since a sample is quicker after one that warmed the same code."""
     millis: dict[str, list[float]] = {name: [] for name in cases}
-    for _ in range(count):
-        for name, (prepare, timed) in cases.items():
+    for turn in range(count):
+        for name, (prepare, timed) in random.Random(turn).sample(list(cases.items()), len(cases)):
             prepare()
             time.sleep(SETTLE_SECONDS)
             began = time.perf_counter()

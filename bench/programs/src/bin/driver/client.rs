@@ -38,6 +38,8 @@ pub fn tls_config(authority: &Path) -> Result<ClientConfig> {
         kx_groups: vec![kx_group::X25519, kx_group::SECP256R1, kx_group::SECP384R1],
         ..aws_lc_rs::default_provider()
     };
+    // The first random bytes take tens of milliseconds to seed, which would count against the first handshakes.
+    provider.secure_random.fill(&mut [0]).map_err(rustls::Error::from)?;
     let builder = ClientConfig::builder_with_provider(provider.into()).with_safe_default_protocol_versions()?;
     Ok(builder.with_root_certificates(roots).with_no_client_auth())
 }
