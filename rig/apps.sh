@@ -14,7 +14,7 @@ stock_apps() {
 }
 
 vite_app() {
-  npx --yes create-vite@9.4.1 vite --template react --no-interactive >/dev/null &&
+  npx --yes create-vite@9.4.2 vite --template react --no-interactive >/dev/null &&
     npm install --prefix vite
 }
 
@@ -24,12 +24,11 @@ next_app() {
     --disable-git --yes >/dev/null
 }
 
-# The newest versions that run on Node 20.
 webpack_app() {
-  mkdir webpack && echo '{}' >webpack/package.json && npm install --prefix webpack webpack@5 webpack-cli@6 webpack-dev-server@5
+  mkdir webpack && echo '{}' >webpack/package.json && npm install --prefix webpack webpack@5 webpack-cli@8 webpack-dev-server@6
 }
 
 python_apps() {
   python3 -m venv python &&
-    python/bin/pip install --quiet django==5.2.20 jupyterlab==4.7.0 grpcio==1.86.1 grpcio-health-checking==1.86.0
+    python/bin/pip install --quiet django==5.2.20 jupyterlab==4.7.1 grpcio==1.86.1 grpcio-health-checking==1.86.1
 }

@@ -21,8 +21,9 @@ debian_packages() {
 }
 
 engine_packages() {
+  # Debian's own is too old for the stock apps.
+  node -e 'process.exit(parseInt(process.versions.node) < 26 ? 1 : 0)' || { echo "$0 needs Node.js 26" >&2; exit 1; }
   debian_packages docker.io iptables iproute2 busybox-static
-  command -v node >/dev/null || debian_packages nodejs npm
 }
 
 # Puts the Python tools first on PATH.

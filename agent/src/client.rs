@@ -149,6 +149,8 @@ impl From<io::Error> for AgentError {
 
 #[cfg(test)]
 mod tests {
+    use std::assert_matches;
+
     use super::*;
 
     #[tokio::test]
@@ -159,7 +161,7 @@ mod tests {
         host_service.set_nonblocking(true).unwrap();
         std::os::unix::fs::symlink(&elsewhere, folder.path().join(protocol::SOCKET_NAME)).unwrap();
 
-        assert!(matches!(Agent::in_folder(folder.path()).status().await, Err(AgentError::Gone)));
+        assert_matches!(Agent::in_folder(folder.path()).status().await, Err(AgentError::Gone));
         assert_eq!(host_service.accept().unwrap_err().kind(), io::ErrorKind::WouldBlock);
     }
 }

@@ -57,7 +57,7 @@ pub(crate) fn spec(mut fields: Fields) -> Result<Spec, ApiError> {
         access: rules::take_access(&mut fields, "preview_access")?,
         rules,
         blueprint: Blueprint {
-            image: fields.take_if("image", "the name of an image, such as node:24", |name: String| {
+            image: fields.take_if("image", "the name of an image, such as node:26", |name: String| {
                 is_image(name.trim()).then(|| name.trim().to_owned())
             })?,
             command: fields.take_if(

@@ -38,6 +38,8 @@ pub fn from_pem(chain: &[u8], key: &[u8], domain: &str) -> Result<CertifiedKey, 
 
 #[cfg(test)]
 mod tests {
+    use std::assert_matches;
+
     use super::*;
 
     fn pair(name: &str) -> (String, String) {
@@ -60,16 +62,16 @@ mod tests {
     fn each_wrong_pair_is_named() {
         let (chain, key) = pair("*.preview.test");
         let (other_chain, other_key) = pair("preview.test");
-        assert!(matches!(load(&key, &key), Err(CertError::NoCertificate)));
-        assert!(matches!(load(&chain, &chain), Err(CertError::NoKey)));
-        assert!(matches!(load(&chain, &other_key), Err(CertError::KeyMismatch)));
-        assert!(matches!(load(&other_chain, &other_key), Err(CertError::NotWildcard(_))));
+        assert_matches!(load(&key, &key), Err(CertError::NoCertificate));
+        assert_matches!(load(&chain, &chain), Err(CertError::NoKey));
+        assert_matches!(load(&chain, &other_key), Err(CertError::KeyMismatch));
+        assert_matches!(load(&other_chain, &other_key), Err(CertError::NotWildcard(_)));
 
         let (mut old, key) = (
             rcgen::CertificateParams::new(["*.preview.test".to_owned()]).unwrap(),
             rcgen::KeyPair::generate().unwrap(),
         );
         old.not_after = rcgen::date_time_ymd(2020, 1, 1);
-        assert!(matches!(load(&old.self_signed(&key).unwrap().pem(), &key.serialize_pem()), Err(CertError::OutOfDate)));
+        assert_matches!(load(&old.self_signed(&key).unwrap().pem(), &key.serialize_pem()), Err(CertError::OutOfDate));
     }
 }

@@ -1,6 +1,5 @@
 //! The life of a request.
 
-use std::convert::Infallible;
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -31,11 +30,7 @@ pub(crate) struct Visit<'a> {
     pub(crate) framing: Framing,
 }
 
-pub(crate) async fn handle(
-    busy: Busy,
-    visitor: Rc<Visitor>,
-    request: Request<Incoming>,
-) -> Result<Response<Reply>, Infallible> {
+pub(crate) async fn handle(busy: Busy, visitor: Rc<Visitor>, request: Request<Incoming>) -> Result<Response<Reply>, !> {
     let wants_page = pages::is_navigation(request.headers());
     let mut response = match Target::of(&request, visitor.gateway()) {
         Err(refusal) => refusal.respond_unrouted(wants_page),

@@ -223,6 +223,8 @@ fn read(row: &SqliteRow) -> Result<(Record, Version), StoreError> {
 
 #[cfg(test)]
 mod tests {
+    use std::assert_matches;
+
     use wakegate_auth::ServerSecret;
 
     use super::*;
@@ -234,7 +236,7 @@ mod tests {
             name: "'; DROP TABLE sandboxes; --".into(),
             class: Class::Workspace,
             backend: "docker".into(),
-            image: Some("node:24".into()),
+            image: Some("node:26".into()),
             limits: Limits { cpus: Some(0.5), memory_mb: None, pids: Some(9) },
             idle_timeout: Duration::from_secs(61),
             ports: vec![Port::MAX],
@@ -282,7 +284,7 @@ mod tests {
         assert_eq!(loaded.gate.password.as_ref().map(|hash| (hash.encoded(), hash.hint())), Some(("1$hash", "hint")));
         let mut stale = version;
         store.update(&record, &mut version).await.unwrap();
-        assert!(matches!(store.update(&record, &mut stale).await, Err(StoreError::Conflict)));
+        assert_matches!(store.update(&record, &mut stale).await, Err(StoreError::Conflict));
     }
 
     #[tokio::test]
@@ -309,14 +311,14 @@ mod tests {
         let (folder, keys) = (tempfile::tempdir().unwrap(), Keys::new(&ServerSecret::generate()));
         let path = folder.path().join("db");
         let store = Store::open(&path, &keys).await.unwrap();
-        assert!(matches!(
-            Store::open(&path, &Keys::new(&ServerSecret::generate())).await,
-            Err(StoreError::WrongSecret)
-        ));
+        assert_matches!(
+            Store::open(&path, &Keys::new(&ServerSecret::generate())).await.err(),
+            Some(StoreError::WrongSecret)
+        );
 
         let future = "INSERT INTO _sqlx_migrations (version, description, success, checksum, execution_time)
                       VALUES (999, 'future', 1, x'00', 0)";
         sqlx::query(future).execute(&store.pool).await.unwrap();
-        assert!(matches!(Store::open(&path, &keys).await, Err(StoreError::TooNew(999))));
+        assert_matches!(Store::open(&path, &keys).await.err(), Some(StoreError::TooNew(999)));
     }
 }

@@ -176,12 +176,7 @@ impl Default for Lifecycle {
 
 impl Default for Docker {
     fn default() -> Self {
-        Self {
-            host: None,
-            image: "node:24-bookworm".to_owned(),
-            network: "wakegate".to_owned(),
-            pids_limit: Within(512),
-        }
+        Self { host: None, image: "node:26".to_owned(), network: "wakegate".to_owned(), pids_limit: Within(512) }
     }
 }
 

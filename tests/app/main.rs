@@ -2,8 +2,6 @@
 //!
 //! With an address in RELAY_TO it only passes bytes on, so that a test can play the app itself.
 
-#![expect(clippy::unwrap_used, reason = "a failure here should fail the test")]
-
 use std::collections::HashMap;
 use std::io::Write;
 use std::net::ToSocketAddrs;

@@ -1,8 +1,6 @@
 //! End-to-end tests of the real binary, on loopback. Those that need Docker are ignored here, and run by
 //! `tests/real/run`.
 
-#![expect(clippy::unwrap_used, reason = "the helpers of tests may panic as tests do")]
-
 mod addressing;
 mod api;
 mod commands;

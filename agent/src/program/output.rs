@@ -76,7 +76,7 @@ impl Output {
         self.collect();
         let kept = &self.log.borrow().kept;
         let tail: Vec<u8> = kept.range(kept.len().saturating_sub(TAIL_BYTES)..).copied().collect();
-        String::from_utf8_lossy(&tail).into_owned()
+        String::from_utf8_lossy_owned(tail)
     }
 
     pub(crate) async fn follow(&self, to: &mut (impl AsyncWrite + Unpin)) -> io::Result<()> {

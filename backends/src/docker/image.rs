@@ -116,7 +116,7 @@ mod tests {
     fn a_reference_names_one_tag_at_one_registry() {
         for (reference, pulled, at) in [
             ("node", "node:latest", DOCKER_HUB),
-            ("node:24", "node:24", DOCKER_HUB),
+            ("node:26", "node:26", DOCKER_HUB),
             ("team/app@sha256:ab", "team/app@sha256:ab", DOCKER_HUB),
             ("docker.io/team/app", "docker.io/team/app:latest", DOCKER_HUB),
             ("localhost:5000/app", "localhost:5000/app:latest", "localhost:5000"),

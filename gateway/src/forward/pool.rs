@@ -92,6 +92,7 @@ impl Upstream {
         Ok(Self { sender, destination, alarm: Box::pin(sleep(LOOK_AROUND_EVERY)) })
     }
 
+    #[expect(clippy::result_large_err, reason = "hyper hands an unsent request back in its error")]
     pub(super) fn send(&mut self, mut request: Request<Upload>) -> impl Future<Output = Sent> + use<> {
         match &mut self.sender {
             Sender::Http1(sender) => Either::Left(sender.try_send_request(request)),

@@ -31,7 +31,9 @@ impl Capacity {
         let total = self.total.fetch_add(1, Ordering::Relaxed) + 1;
         let own =
             network.map_or(0, |network| *self.by_network.entry(network).and_modify(|count| *count += 1).or_insert(1));
-        Some(Slot { capacity: self.clone(), network }).filter(|_| total <= self.max_total && own <= self.max_each)
+        // Made for a refusal too, so that dropping it undoes the counts.
+        let slot = Slot { capacity: self.clone(), network };
+        (total <= self.max_total && own <= self.max_each).then_some(slot)
     }
 }
 

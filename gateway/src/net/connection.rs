@@ -1,6 +1,5 @@
 //! Serves one connection, with one timer for all of its requests.
 
-use std::convert::Infallible;
 use std::future::poll_fn;
 use std::ops::ControlFlow;
 use std::pin::{Pin, pin};
@@ -41,7 +40,7 @@ async fn shake_hands(stream: TcpStream, visitor: &Visitor) -> Option<Tls> {
 
 pub(super) fn service(
     visitor: Rc<Visitor>,
-) -> impl Service<Request<Incoming>, Response = Response<Reply>, Error = Infallible, Future: 'static> {
+) -> impl Service<Request<Incoming>, Response = Response<Reply>, Error = !, Future: 'static> {
     service_fn(move |request: Request<Incoming>| {
         visitor.had_body.set(!request.body().is_end_stream());
         // Boxed at once, or hyper would copy its kilobytes several times, and keep room for them while idle.

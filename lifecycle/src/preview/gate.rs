@@ -148,6 +148,8 @@ impl ShareLink {
 
 #[cfg(test)]
 mod tests {
+    use std::assert_matches;
+
     use super::*;
 
     #[test]
@@ -158,6 +160,6 @@ mod tests {
             gate.add_link(link(0)).unwrap();
             gate.add_link(link(i64::MAX)).unwrap();
         }
-        assert!(matches!(gate.add_link(link(i64::MAX)), Err(Error::TooMany(MAX_LINKS, _))));
+        assert_matches!(gate.add_link(link(i64::MAX)), Err(Error::TooMany(MAX_LINKS, _)));
     }
 }

@@ -115,7 +115,7 @@ impl Door {
     }
 
     fn update(&self, change: impl FnMut(u64) -> Option<u64>) -> Option<u64> {
-        self.word.fetch_update(Ordering::AcqRel, Ordering::Acquire, change).ok()
+        self.word.try_update(Ordering::AcqRel, Ordering::Acquire, change).ok()
     }
 }
 

@@ -118,7 +118,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Wire<S> {
     pub(crate) async fn rest(&mut self) -> String {
         let mut bytes = Vec::new();
         let _ = promptly(self.stream.read_to_end(&mut bytes)).await;
-        String::from_utf8_lossy(&bytes).into_owned()
+        String::from_utf8_lossy_owned(bytes)
     }
 
     /// The frame that starts an HTTP/2 request with no body.
