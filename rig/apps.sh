@@ -9,7 +9,7 @@ stock_apps() {
   cmp -s "${BASH_SOURCE[0]}" "$APPS/made-by" && return
   rm -rf "$APPS"
   mkdir -p "$APPS"
-  (cd "$APPS" && vite_app && next_app && webpack_app && python_apps)
+  (cd "$APPS" && vite_app && next_app && webpack_app 5 6 && webpack_app 6.5 8 && python_apps)
   cp "${BASH_SOURCE[0]}" "$APPS/made-by"
 }
 
@@ -24,8 +24,10 @@ next_app() {
     --disable-git --yes >/dev/null
 }
 
+# webpack_app SERVER CLI: their versions. Each server writes its port into the bundle in a way of its own.
 webpack_app() {
-  mkdir webpack && echo '{}' >webpack/package.json && npm install --prefix webpack webpack@5 webpack-cli@8 webpack-dev-server@6
+  mkdir "webpack-$1" && echo '{}' >"webpack-$1/package.json" &&
+    npm install --prefix "webpack-$1" webpack@5 "webpack-cli@$2" "webpack-dev-server@$1"
 }
 
 python_apps() {

@@ -124,8 +124,9 @@ def test_nexts_production_build_runs_its_action_and_links_to_the_public_name(sta
         assert page.evaluate("fetch('/whoami').then((answer) => answer.text())") == preview.url
 
 
-def test_webpack_dev_server_reloads(start, project, page):
-    make(project, "webpack", "webpack")
+@pytest.mark.parametrize(("version", "greeting"), [("5", "Server started"), ("6.5", "connected")])
+def test_webpack_dev_server_reloads(start, project, page, version, greeting):
+    make(project, f"webpack-{version}", "webpack")
     preview = start("npx webpack serve --mode development", 8080)
     enter(page, preview)
     expect(page.get_by_role("heading", name="Bundled")).to_be_visible()
@@ -133,7 +134,7 @@ def test_webpack_dev_server_reloads(start, project, page):
         if depth == "stopped":
             page.wait_for_event("console", lambda message: "WebSocket connection" in message.text)
             assert preview.show()["depth"] == "stopped"
-        reload_until(page, "[webpack-dev-server] Server started")
+        reload_until(page, f"[webpack-dev-server] {greeting}")
         replace(project / "src/index.js", '"Bundled.*"', f'"Bundled {depth}"')
         expect(page.get_by_role("heading", name=f"Bundled {depth}")).to_be_visible()
 

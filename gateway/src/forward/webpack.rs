@@ -14,10 +14,18 @@ use wakegate_lifecycle::Port;
 const X_POWERED_BY: HeaderName = HeaderName::from_static("x-powered-by");
 pub(super) const SOCKET_PATH: &str = "/ws";
 
+/// What stands before and after the port, and what fills the place of its other digits.
+const SPELLINGS: [(&str, &str, char); 2] = [
+    // Older versions: fields of a query.
+    ("&hostname=0.0.0.0&port=", "&pathname=%2Fws&", '&'),
+    // Newer ones, such as 6.5: JSON in a query, where `+` is a space.
+    ("%22hostname%22%3A%220.0.0.0%22%2C%22port%22%3A", "%2C%22pathname%22%3A%22%2Fws%22", '+'),
+];
+
 pub(super) struct Bundle {
     pub(super) port: Port,
-    own_port: Finder<'static>,
-    pages_port: Vec<u8>,
+    /// For each spelling, the text with the server's own port, and that with the page's.
+    changes: [(Finder<'static>, String); SPELLINGS.len()],
     /// The end of the last piece, if a match may begin there.
     held: Vec<u8>,
 }
@@ -52,29 +60,30 @@ impl Bundle {
     }
 
     fn new(port: Port) -> Self {
-        let settings = |port: &str| format!("&hostname=0.0.0.0&port={port}&pathname=%2Fws&").into_bytes();
-        let digits = port.to_string();
-        Self {
-            port,
-            own_port: Finder::new(&settings(&digits)).into_owned(),
-            pages_port: settings(&format!("{:&<1$}", 0, digits.len())),
-            held: Vec::new(),
-        }
+        let changes = SPELLINGS.map(|(before, after, filler)| {
+            let filling = String::from(filler).repeat(port.to_string().len() - 1);
+            (Finder::new(&format!("{before}{port}{after}")).into_owned(), format!("{before}0{filling}{after}"))
+        });
+        Self { port, changes, held: Vec::new() }
     }
 
     /// Returns what to send, and whether it was changed.
     pub(super) fn mend(&mut self, piece: Bytes, is_last: bool) -> (Bytes, bool) {
         let mut bytes = if self.held.is_empty() { piece } else { [&self.held, &piece[..]].concat().into() };
-        let matches = Vec::from_iter(self.own_port.find_iter(&bytes));
-        if !matches.is_empty() {
-            let mut changed = Vec::from(bytes);
-            matches.iter().for_each(|&at| changed[at..][..self.pages_port.len()].copy_from_slice(&self.pages_port));
-            bytes = changed.into();
+        let (mut is_changed, mut begun) = (false, 0);
+        for (own_port, pages_port) in &self.changes {
+            let matches = Vec::from_iter(own_port.find_iter(&bytes));
+            if !matches.is_empty() {
+                let mut changed = Vec::from(bytes);
+                matches.iter().for_each(|&at| changed[at..][..pages_port.len()].copy_from_slice(pages_port.as_bytes()));
+                (bytes, is_changed) = (changed.into(), true);
+            }
+            let needle = own_port.needle();
+            let start = (1..needle.len()).rev().find(|&length| !is_last && bytes.ends_with(&needle[..length]));
+            begun = begun.max(start.unwrap_or(0));
         }
-        let needle = self.own_port.needle();
-        let begun = (1..needle.len()).rev().find(|&length| !is_last && bytes.ends_with(&needle[..length]));
-        self.held = bytes.split_off(bytes.len() - begun.unwrap_or(0)).into();
-        (bytes, !matches.is_empty())
+        self.held = bytes.split_off(bytes.len() - begun).into();
+        (bytes, is_changed)
     }
 }
 
@@ -84,18 +93,19 @@ mod tests {
 
     #[test]
     fn only_the_servers_own_port_changes_however_the_bundle_is_cut() {
-        let bundle = |port| {
-            format!("a&hostname=0.0.0.0&port={port}&pathname=%2Fws&x;").repeat(2)
+        let bundle = |field, json| {
+            format!("a&hostname=0.0.0.0&port={field}&pathname=%2Fws&x;").repeat(2)
+                + &format!("%2C%22hostname%22%3A%220.0.0.0%22%2C%22port%22%3A{json}%2C%22pathname%22%3A%22%2Fws%22%7D")
                 + "&hostname=0.0.0.0&port=9000&pathname=%2Fws&hostname="
         };
-        let sent = bundle("8080");
+        let sent = bundle("8080", "8080");
         for size in 1..=sent.len() {
             let (mut mender, mut received) = (Bundle::new(Port::new(8080).unwrap()), Vec::new());
             let mut pieces = sent.as_bytes().chunks(size);
             while let Some(piece) = pieces.next() {
                 received.extend(mender.mend(Bytes::copy_from_slice(piece), pieces.len() == 0).0);
             }
-            assert_eq!(String::from_utf8(received).unwrap(), bundle("0&&&"));
+            assert_eq!(String::from_utf8(received).unwrap(), bundle("0&&&", "0+++"));
         }
     }
 }
