@@ -79,7 +79,10 @@ class Driver:
         return command + [f"--target={host.name}=theme=dark; {host.cookie}" for host in proxy.hosts]
 
     def __call__(self, proxy: Proxy, count: int) -> Pace:
-        report = json.loads(subprocess.check_output(self.command(proxy, count), timeout=300))
+        outcome = subprocess.run(self.command(proxy, count), stdout=subprocess.PIPE, timeout=300, check=False)
+        if outcome.returncode:
+            raise RuntimeError(f"{proxy.name} failed at {self}")
+        report = json.loads(outcome.stdout)
         # Each client's first connection has nothing to resume.
         if report["resumed"] != (count - self.clients if self.load == "resumed" else 0):
             raise RuntimeError(f"{proxy.name} resumed {report['resumed']} of {count} connections")

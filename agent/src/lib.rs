@@ -6,6 +6,8 @@
 mod client;
 mod dial;
 pub mod protocol;
+mod sockets;
 
 pub use client::{Agent, AgentError};
 pub use dial::{connect_local, socket_for};
+pub use sockets::listening_sockets;

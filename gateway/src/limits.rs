@@ -46,8 +46,8 @@ pub(crate) const LOOK_AROUND_EVERY: Duration = Duration::from_secs(1);
 pub(crate) const UPSTREAM_IDLE_TIMEOUT: Duration = Duration::from_secs(4);
 /// For requests that cannot be sent twice: under the shortest keep-alive in common use, Gunicorn's 2 s.
 pub(crate) const UPSTREAM_FRESH_FOR: Duration = Duration::from_secs(1);
-/// For each port of each sandbox, in each worker.
-pub(crate) const MAX_IDLE_UPSTREAMS: usize = 512;
+/// For each port of each sandbox, in each worker. With fewer than its visitors, a busy port would be dialled all the time.
+pub(crate) const MAX_IDLE_UPSTREAMS: usize = 4096;
 
 /// In each worker. Each takes up to about 2 MiB, and past this number responses go out uncompressed.
 pub(crate) const MAX_COMPRESSORS: usize = 64;

@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
-use procfs::net::TcpState;
 use procfs::process::{FDTarget, Process, Stat};
+use wakegate_agent::listening_sockets;
 use wakegate_agent::protocol::{ID_VARIABLE, Listener};
 
 /// Keeps a status inside the reply limit.
@@ -84,11 +84,8 @@ pub(crate) fn listeners(processes: &[Descendant]) -> Vec<Listener> {
     // network to itself there, apart from the engine's resolver.
     let owns_network = Pid::this().as_raw() == 1;
     let engine_resolver = std::net::IpAddr::from([127, 0, 0, 11]);
-    [procfs::net::tcp(), procfs::net::tcp6()]
+    listening_sockets()
         .into_iter()
-        .flatten()
-        .flatten()
-        .filter(|socket| socket.state == TcpState::Listen)
         .filter_map(|socket| {
             let unattributed = (owns_network && socket.local_address.ip() != engine_resolver).then_some((0, 0));
             let (pid, fd) = held.get(&socket.inode).copied().or(unattributed)?;

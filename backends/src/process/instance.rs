@@ -8,10 +8,9 @@ use std::net::SocketAddr;
 
 use async_trait::async_trait;
 use parking_lot::Mutex;
-use procfs::net::TcpState;
 use tokio::net::TcpStream;
 use wakegate_agent::protocol::Listener;
-use wakegate_agent::{Agent, connect_local, socket_for};
+use wakegate_agent::{Agent, connect_local, listening_sockets, socket_for};
 use wakegate_lifecycle::backend::{Dialled, Instance, Result, Stream};
 
 pub(super) struct ProcessInstance {
@@ -92,9 +91,7 @@ fn can_be_joined(address: SocketAddr) -> bool {
 
 /// The inodes of the host's listening sockets that a connection to the address could reach.
 fn accepting_sockets(address: SocketAddr) -> Vec<u64> {
-    let all = [procfs::net::tcp(), procfs::net::tcp6()].into_iter().flatten().flatten();
-    let on_port =
-        all.filter(|socket| socket.state == TcpState::Listen && socket.local_address.port() == address.port());
+    let on_port = listening_sockets().into_iter().filter(|socket| socket.local_address.port() == address.port());
     let (mut same_family, mut dual_stack) = (Vec::new(), Vec::new());
     for socket in on_port {
         match socket.local_address.ip().to_canonical() {
