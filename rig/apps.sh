@@ -9,7 +9,7 @@ stock_apps() {
   cmp -s "${BASH_SOURCE[0]}" "$APPS/made-by" && return
   rm -rf "$APPS"
   mkdir -p "$APPS"
-  (cd "$APPS" && vite_app && next_app && webpack_app 5 6 && webpack_app 6.5 8 && python_apps)
+  (cd "$APPS" && vite_app && next_app && webpack_app 5 6 && webpack_app 6.5 8 && python_apps && vercel_sdks)
   cp "${BASH_SOURCE[0]}" "$APPS/made-by"
 }
 
@@ -33,4 +33,9 @@ webpack_app() {
 python_apps() {
   python3 -m venv python &&
     python/bin/pip install --quiet django==5.2.20 jupyterlab==4.7.1 grpcio==1.86.1 grpcio-health-checking==1.86.1
+}
+
+vercel_sdks() {
+  mkdir sdks && echo '{}' >sdks/package.json &&
+    npm install --prefix sdks sandbox-1@npm:@vercel/sandbox@1.10.2 sandbox-5@npm:@vercel/sandbox@5.3.1
 }

@@ -44,6 +44,13 @@ impl DataDir {
         self.private_file(STORE).map(|_| self.path(STORE))
     }
 
+    /// For sources on their way into a sandbox. A crash may have left some.
+    pub(crate) fn empty_scratch(&self) -> Result<PathBuf> {
+        let scratch = Self::create(&self.path("scratch"))?.root;
+        fs::read_dir(&scratch)?.flatten().for_each(|entry| drop(fs::remove_dir_all(entry.path())));
+        Ok(scratch)
+    }
+
     pub(crate) fn secret(&self) -> Result<ServerSecret> {
         if self.path(STORE).exists() && !self.path(SECRET).exists() {
             bail!(

@@ -37,6 +37,8 @@ enum Command {
     Serve(ConfigFile),
     /// Say what this host can do, and how to enable the rest
     Doctor(ConfigFile),
+    #[command(flatten)]
+    Remote(Box<wakegate_cli::Command>),
     /// The app inside the demo
     #[command(hide = true)]
     DemoApp,
@@ -58,6 +60,11 @@ fn main() -> ExitCode {
         .build();
     runtime.map_err(anyhow::Error::from).and_then(|runtime| runtime.block_on(execute(command))).unwrap_or_else(
         |error| {
+            // Whoever was reading, such as `head`, has had enough.
+            if error.downcast_ref().is_some_and(|error: &std::io::Error| error.kind() == std::io::ErrorKind::BrokenPipe)
+            {
+                return ExitCode::from(141);
+            }
             eprintln!("wakegate: {error:#}");
             ExitCode::FAILURE
         },
@@ -70,6 +77,7 @@ async fn execute(command: Command) -> anyhow::Result<ExitCode> {
         Command::Run(arguments) => run::run(arguments).await,
         Command::Serve(file) => serve::serve(&config::load(file.config.as_deref())?).await,
         Command::Doctor(file) => doctor::doctor(&config::load(file.config.as_deref())?).await,
+        Command::Remote(command) => wakegate_cli::run(*command).await,
         Command::DemoApp => demo::app().await,
     }
 }

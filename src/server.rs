@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::net::SocketAddr;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
@@ -15,6 +15,7 @@ use wakegate_certs::{CertError, Certificates, LocalCa};
 use wakegate_gateway::{Compression, Gateway, Limits, Listener, Role};
 use wakegate_lifecycle::backend::Backend;
 use wakegate_lifecycle::{Sandboxes, Scheme, Settings, Site, Store};
+use wakegate_sources::Fetcher;
 
 use crate::config::{Address, BackendName, Config, Loaded};
 use crate::data_dir::{CA_CERTIFICATE, DataDir};
@@ -73,7 +74,8 @@ impl Server {
         // A flood of passwords gets a quarter of the machine at most.
         let verifier = Arc::new(Verifier::new(keys, cores.div_ceil(4)));
         let site = Site { scheme: Scheme::Https, domain: config.domain.clone(), port: https.port() };
-        let settings = Settings { restart_on_failure: foreground.is_none(), ..settings(config, site) };
+        let settings =
+            Settings { restart_on_failure: foreground.is_none(), ..settings(config, site, data_dir.empty_scratch()?) };
         let sandboxes = Sandboxes::open(store.clone(), verifier.clone(), backends, settings).await?;
 
         let gateway = Gateway {
@@ -93,6 +95,7 @@ impl Server {
 
     /// The sandboxes live on.
     pub(crate) async fn close(self) {
+        self.sandboxes.events().flush().await;
         self.store.close().await;
     }
 }
@@ -102,13 +105,14 @@ pub(crate) fn docker_options(config: &Config, installation: &str) -> docker::Opt
     docker::Options {
         host: docker.host.clone(),
         image: docker.image.clone(),
+        shared_images: docker.shared_images.clone(),
         network: docker.network.clone(),
         pids_limit: Some(docker.pids_limit.0).filter(|limit| *limit > 0),
         installation: installation.to_owned(),
     }
 }
 
-fn settings(config: &Config, site: Site) -> Settings {
+fn settings(config: &Config, site: Site, scratch: PathBuf) -> Settings {
     let lifecycle = &config.lifecycle;
     let default_backend = match config.backends.default {
         BackendName::Docker => Docker::NAME,
@@ -123,6 +127,14 @@ fn settings(config: &Config, site: Site) -> Settings {
         restart_on_failure: true,
         max_held_each: lifecycle.max_held_per_sandbox.count(),
         max_held: lifecycle.max_held.count(),
+        fetcher: Fetcher {
+            allowed_networks: config.sources.allowed_networks.iter().map(|network| network.0).collect(),
+            scratch,
+            max_bytes: config.sources.max_mb.mebibytes(),
+            timeout: config.sources.fetch_timeout_secs.seconds(),
+        },
+        setup_timeout: config.sources.setup_timeout_secs.seconds(),
+        snapshot_quota: config.snapshots.quota_mb.mebibytes(),
     }
 }
 

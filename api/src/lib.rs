@@ -1,51 +1,58 @@
-//! The REST API. Wire shapes stay in this crate, and become a checked `Spec` at the door.
+//! The REST API. Wire shapes stay in this crate, and become checked values at the door.
+//!
+//! - `routes`: the calls. Each is a [`route::Route`], from which come the router, its checks and the OpenAPI document.
+//! - `input`: what requests may hold.
+//! - `view`: what answers hold.
 
-mod create;
+mod caller;
 mod error;
-mod fields;
+mod expiring;
+mod input;
+mod openapi;
+mod route;
 mod routes;
-mod rules;
 mod view;
 
 use std::sync::Arc;
 
 use axum::Router;
-use axum::extract::{DefaultBodyLimit, Request, State};
-use axum::http::header::AUTHORIZATION;
-use axum::middleware::{self, Next};
-use axum::response::Response;
+use axum::http::header::CONTENT_TYPE;
 use axum::routing::get;
 use wakegate_auth::AdminToken;
 use wakegate_lifecycle::Sandboxes;
 
 use crate::error::{ApiError, Code};
+use crate::input::source::Uploads;
+use crate::routes::terminal::Tickets;
 
-const MAX_BODY_BYTES: usize = 1 << 20;
+/// What every call has at hand.
+struct Shared {
+    sandboxes: Sandboxes,
+    admin: AdminToken,
+    uploads: Uploads,
+    tickets: Tickets,
+}
 
-pub fn router(sandboxes: Sandboxes, token: AdminToken) -> Router {
-    let guarded = routes::all()
+type Api = Arc<Shared>;
+
+pub fn router(sandboxes: Sandboxes, admin: AdminToken) -> Router {
+    let api = Arc::new(Shared { sandboxes, admin, uploads: Uploads::default(), tickets: Tickets::default() });
+    let routes = routes::all();
+    let document = axum::body::Bytes::from(openapi::document(&routes).to_string());
+    let calls = routes
+        .into_iter()
+        .fold(Router::new(), |router, route| route.add_to(router, &api))
+        .route("/openapi.json", get(([(CONTENT_TYPE, "application/json")], document)))
         .method_not_allowed_fallback(async || {
             ApiError::new(Code::MethodNotAllowed, "this path does not take that method")
         })
-        .route_layer(middleware::from_fn_with_state(Arc::new(token), authorise))
-        .with_state(sandboxes);
+        .with_state(api);
     Router::new()
         // The listener opens only once the server is ready, so to answer at all is to be both.
         .route("/healthz", get("ok\n"))
         .route("/readyz", get("ok\n"))
         // Temps' clients put `/api` in front, and others don't.
-        .nest("/api", guarded.clone())
-        .merge(guarded)
+        .nest("/api", calls.clone())
+        .merge(calls)
         .fallback(async || ApiError::new(Code::NotFound, "there is no such route"))
-        .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
-}
-
-async fn authorise(State(token): State<Arc<AdminToken>>, request: Request, next: Next) -> Result<Response, ApiError> {
-    let credentials = request.headers().get(AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
-    match credentials {
-        Some((scheme, presented)) if scheme.eq_ignore_ascii_case("bearer") && token.matches(presented.trim()) => {
-            Ok(next.run(request).await)
-        }
-        _ => Err(ApiError::new(Code::Unauthorized, "send a valid token as `Authorization: Bearer TOKEN`")),
-    }
 }

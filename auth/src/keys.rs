@@ -21,6 +21,7 @@ pub struct Keys {
     pub(crate) ticket: hmac::Key,
     pub(crate) memo: hmac::Key,
     pub(crate) pepper: SecretBox<[u8; 32]>,
+    digests: hmac::Key,
     sealing: LessSafeKey,
     public_name: String,
 }
@@ -71,6 +72,7 @@ impl Keys {
             ticket: hmac::Key::new(hmac::HMAC_SHA256, &derive("ticket")),
             memo: hmac::Key::new(hmac::HMAC_SHA256, &derive("memo")),
             pepper: SecretBox::new(Box::new(derive("pepper"))),
+            digests: hmac::Key::new(hmac::HMAC_SHA256, &derive("digests")),
             sealing: LessSafeKey::new(sealing),
             public_name: hex::encode(&derive("public name")[..8]),
         }
@@ -79,6 +81,11 @@ impl Keys {
     /// Tells this secret from others, and gives nothing of it away.
     pub fn public_name(&self) -> &str {
         &self.public_name
+    }
+
+    /// Tells equal texts from different ones, without letting a password inside them be guessed.
+    pub fn digest(&self, text: &[u8]) -> String {
+        hex::encode(mac(&self.digests, &[text]))
     }
 
     /// Encrypts `plain` so that it opens only for the same `owner`.

@@ -1,3 +1,4 @@
+use aws_lc_rs::digest::{SHA256, digest};
 use secrecy::{ExposeSecret, SecretString};
 
 use crate::keys::{random_bytes, same_secret};
@@ -8,6 +9,27 @@ const MIN_CHARS: usize = 16;
 /// The bearer token that may do everything through the API.
 #[derive(Debug)]
 pub struct AdminToken(SecretString);
+
+/// An account's bearer token. It is random and long, so a plain digest is all that the store needs.
+#[derive(Debug)]
+pub struct ApiToken(SecretString);
+
+impl ApiToken {
+    /// The prefix lets secret scanners know it for what it is.
+    pub fn generate() -> Self {
+        Self(format!("wgt_{}", hex::encode(random_bytes::<32>())).into())
+    }
+
+    pub fn digest_of(presented: &str) -> String {
+        hex::encode(digest(&SHA256, presented.as_bytes()))
+    }
+}
+
+impl ExposeSecret<str> for ApiToken {
+    fn expose_secret(&self) -> &str {
+        self.0.expose_secret()
+    }
+}
 
 impl AdminToken {
     pub fn generate() -> Self {

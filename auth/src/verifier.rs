@@ -51,6 +51,12 @@ impl Verifier {
         self.pool.run(move || password.hash(&keys)).await.ok_or(Busy)
     }
 
+    /// For an owner, who is not throttled.
+    pub async fn is_same(&self, hash: Arc<PasswordHash>, password: Password) -> Result<bool, Busy> {
+        let keys = self.keys.clone();
+        self.pool.run(move || hash.matches(&password, &keys)).await.ok_or(Busy)
+    }
+
     /// For the form: a right password also clears the visitor's count.
     pub async fn sign_in(&self, hash: &Arc<PasswordHash>, attempt: &Attempt<'_>) -> Result<(), Denied> {
         self.verify(hash, attempt).await?;

@@ -1,4 +1,4 @@
-//! What the drivers keep on the host's disk: the agent program, and a folder for each sandbox.
+//! What the drivers keep on the host's disk: the agent program, and a folder for each sandbox and snapshot.
 
 use std::fs::{self, DirBuilder, Permissions};
 use std::io::{self, Write};
@@ -6,7 +6,7 @@ use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use wakegate_agent::Agent;
-use wakegate_lifecycle::SandboxId;
+use wakegate_lifecycle::{SandboxId, SnapshotId};
 
 const AGENT_PROGRAM: &[u8] = include_bytes!(env!("WAKEGATE_AGENT_PROGRAM"));
 
@@ -39,6 +39,10 @@ impl Folders {
         self.root.join(id.to_string())
     }
 
+    pub(crate) fn of_snapshot(&self, name: SnapshotId) -> PathBuf {
+        self.root.join(name.to_string())
+    }
+
     /// Where the agent puts its socket.
     pub(crate) fn channel(&self, id: SandboxId) -> PathBuf {
         self.of(id).join("channel")
@@ -62,7 +66,14 @@ impl Folders {
 
     /// Call it only once the sandbox's processes are gone.
     pub(crate) async fn remove(&self, id: SandboxId) -> io::Result<()> {
-        let folder = self.of(id);
+        Self::remove_tree(self.of(id)).await
+    }
+
+    pub(crate) async fn remove_snapshot(&self, name: SnapshotId) -> io::Result<()> {
+        Self::remove_tree(self.of_snapshot(name)).await
+    }
+
+    async fn remove_tree(folder: PathBuf) -> io::Result<()> {
         let remove = move || match fs::remove_dir_all(&folder) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
             // Some tools, Go's among them, make their folders read-only.

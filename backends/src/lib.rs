@@ -6,5 +6,6 @@ pub mod docker;
 mod folders;
 pub mod memory;
 pub mod process;
+mod shelf;
 
 pub use folders::Folders;

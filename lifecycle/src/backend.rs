@@ -12,19 +12,45 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc;
 use wakegate_agent::protocol::{Launch, Program};
 use wakegate_agent::{Agent, AgentError};
+use wakegate_auth::Login;
 
 pub use crate::state::Power;
 pub use crate::stream::{Stream, poll_send};
-use crate::{Blueprint, Port, SandboxId};
+use crate::{Blueprint, Port, SandboxId, SnapshotId};
 
 #[async_trait]
 pub trait Backend: Send + Sync {
-    /// Refuses a blueprint that asks for more than the driver can enforce, and fetches its image. Makes nothing that
-    /// belongs to a sandbox, and may be cancelled.
-    async fn prepare(&self, id: SandboxId, blueprint: &Blueprint, progress: Progress<'_>) -> Result<Provision>;
+    /// Whether a sandbox is kept from the host. If not, running anything in one is the operator's privilege.
+    fn isolates(&self) -> bool;
 
-    /// Makes the sandbox's files. After a failure, `destroy` removes what was made.
-    async fn create(&self, id: SandboxId, provision: &Provision) -> Result<()>;
+    /// Quickly refuses a blueprint that asks for more than the driver can enforce. Returns the work directory.
+    async fn check(&self, id: SandboxId, blueprint: &Blueprint) -> Result<String>;
+
+    /// Fetches the image of a blueprint that was checked. Makes nothing that belongs to a sandbox, and may be cancelled.
+    async fn prepare(
+        &self,
+        id: SandboxId,
+        blueprint: &Blueprint,
+        base: Base<'_>,
+        progress: Progress<'_>,
+    ) -> Result<Provision>;
+
+    /// Whether both start from the same image.
+    fn has_same_root(&self, one: &Provision, other: &Provision) -> bool;
+
+    /// Makes the sandbox's files, with the work directory of a snapshot if one is given. After a failure, `destroy`
+    /// removes what was made. After a success, the snapshot is no longer needed.
+    async fn create(&self, id: SandboxId, provision: &Provision, from: Option<SnapshotId>) -> Result<()>;
+
+    /// Copies the files of a sandbox that is frozen or stopped, durably, and gives up past `max_bytes`. After a failure,
+    /// `remove_snapshot` removes what was made.
+    async fn snapshot(&self, id: SandboxId, provision: &Provision, name: SnapshotId, max_bytes: u64) -> Result<Saved>;
+
+    /// Fails if someone has removed a part of it.
+    async fn check_snapshot(&self, name: SnapshotId, provision: &Provision) -> Result<()>;
+
+    /// Safe to repeat.
+    async fn remove_snapshot(&self, name: SnapshotId) -> Result<()>;
 
     /// Starts the agent. Makes again what others have removed, but fails if that is the work directory: an empty one in
     /// its place would hide the loss. The caller sends the agent `launch` next, but a driver may do so sooner.
@@ -89,6 +115,41 @@ pub struct Provision {
     pub details: Box<serde_json::value::RawValue>,
 }
 
+/// Where a sandbox's root comes from.
+pub enum Base<'a> {
+    /// The blueprint's image.
+    Image(Pull),
+    /// That of a sandbox or a snapshot, whose command also stays unless the blueprint has one.
+    Kept(&'a Provision),
+}
+
+/// With what rights an image is asked for.
+pub struct Pull {
+    pub login: Option<Login>,
+    /// The operator may use any image that the host has, and the host's own logins.
+    pub is_operator: bool,
+    /// Whether a tag is looked up again though the host has it.
+    pub refresh: bool,
+}
+
+/// A snapshot, as its driver describes it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Saved {
+    pub provision: Provision,
+    pub bytes: u64,
+    pub digest: String,
+}
+
+/// The host of an image's registry, in lower case.
+pub fn registry_of(image: &str) -> String {
+    match image.to_ascii_lowercase().split_once('/') {
+        Some((host, _)) if host != "index.docker.io" && (host.contains(['.', ':']) || host == "localhost") => {
+            host.to_owned()
+        }
+        _ => "docker.io".to_owned(),
+    }
+}
+
 /// A reason to look at the facts again.
 #[derive(Clone, Copy, Debug)]
 pub enum Hint {
@@ -112,6 +173,8 @@ pub enum BackendError {
     Unavailable(String),
     #[error("{0}")]
     PullFailed(String),
+    #[error("the sandbox's files are larger than the snapshot quota of {} MiB", .0 >> 20)]
+    TooLarge(u64),
     #[error("{0}")]
     Failed(String),
     #[error(transparent)]

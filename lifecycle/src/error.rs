@@ -14,8 +14,24 @@ pub enum Error {
     NoPassword,
     #[error("a sandbox has at most {0} {1}")]
     TooMany(usize, &'static str),
-    #[error("the sandbox has no such link")]
-    NoSuchLink,
+    #[error("there is no such {0}")]
+    NotFound(&'static str),
+    #[error("{0}")]
+    Conflict(String),
+    /// The request is well made, but what it refers to will not do.
+    #[error("{0}")]
+    Unusable(String),
+    #[error("source: {0}")]
+    Source(#[from] wakegate_sources::SourceError),
+    /// The output may hold secrets, so it is no part of the message.
+    #[error("{reason}")]
+    DidNotStart { reason: String, output: String },
+    #[error("the sandbox could not be woken; the server's log says why")]
+    CannotWake,
+    #[error("the server was restarted meanwhile")]
+    ServerRestarted,
+    #[error(transparent)]
+    Agent(#[from] AgentError),
     #[error(transparent)]
     Backend(#[from] BackendError),
     #[error("{0}")]
@@ -28,6 +44,22 @@ pub enum Error {
     Busy(#[from] wakegate_auth::Busy),
     #[error("the operation was cut short")]
     Interrupted(#[from] tokio::task::JoinError),
+}
+
+impl Error {
+    /// For an insert of something, such as "a project", whose name must be unique.
+    pub(crate) fn taken(what: &'static str) -> impl Fn(sqlx::Error) -> Self {
+        move |error| match error.as_database_error() {
+            Some(cause) if cause.is_unique_violation() => Self::Conflict(format!("name: {what} has this name already")),
+            _ => error.into(),
+        }
+    }
+}
+
+impl From<sqlx::Error> for Error {
+    fn from(error: sqlx::Error) -> Self {
+        Self::Store(error.into())
+    }
 }
 
 /// Why a running sandbox's app takes no connection. The messages give away nothing that a visitor may not know.

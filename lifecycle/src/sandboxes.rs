@@ -1,4 +1,4 @@
-//! Every sandbox of this server: creating them, finding them, and keeping them true to their backends.
+//! Every sandbox of this server: finding them, and keeping them true to their backends.
 
 use std::collections::{BTreeMap, HashSet};
 use std::sync::atomic::AtomicUsize;
@@ -9,19 +9,24 @@ use futures_util::StreamExt;
 use tokio::runtime::Handle;
 use tokio::sync::{broadcast, mpsc};
 use wakegate_auth::Verifier;
+use wakegate_sources::Fetcher;
 
 use crate::backend::{Backend, Hint, Power};
 use crate::descent::Sleepers;
 use crate::registry::Registry;
-use crate::store::Version;
-use crate::{Class, Descent, Error, Gate, Record, Sandbox, SandboxId, Site, Spec, State, Store, Timestamp};
+use crate::snapshots::Ledger;
+use crate::{
+    Account, Accounts, Descent, Error, Events, Owner, Page, Receipt, Record, Sandbox, SandboxId, Selection, Site,
+    Snapshots, State, Store,
+};
 
 /// Start-up waits this long for the backends. A sandbox that is not checked by then is checked on first use.
 const RECOVERY_TIMEOUT: Duration = Duration::from_secs(10);
 const CONCURRENT_CHECKS: usize = 16;
+const TIDY_EVERY: Duration = Duration::from_secs(3600);
 
 #[derive(Clone)]
-pub struct Sandboxes(Arc<Services>);
+pub struct Sandboxes(pub(crate) Arc<Services>);
 
 #[derive(Clone, Debug)]
 pub struct Settings {
@@ -36,6 +41,10 @@ pub struct Settings {
     /// How many requests may be held for one sandbox, and for all together.
     pub max_held_each: usize,
     pub max_held: usize,
+    pub fetcher: Fetcher,
+    pub setup_timeout: Duration,
+    /// In bytes, for each account.
+    pub snapshot_quota: u64,
 }
 
 /// News for whoever shows progress.
@@ -49,6 +58,9 @@ pub enum Notice {
 pub(crate) struct Services {
     pub(crate) registry: Registry,
     pub(crate) store: Store,
+    pub(crate) accounts: Accounts,
+    pub(crate) events: Arc<Events>,
+    pub(crate) ledger: Ledger,
     pub(crate) verifier: Arc<Verifier>,
     pub(crate) settings: Settings,
     pub(crate) held: AtomicUsize,
@@ -76,6 +88,9 @@ impl Sandboxes {
         let drivers = backends.into_iter().map(|(name, backend)| (name, Driver { backend, watching: Once::new() }));
         let this = Self(Arc::new(Services {
             registry: Registry::default(),
+            accounts: Accounts::new(store.pool.clone(), verifier.clone()),
+            events: Events::start(store.pool.clone()),
+            ledger: Ledger::default(),
             store,
             verifier,
             settings,
@@ -92,11 +107,16 @@ impl Sandboxes {
             this.0.registry.insert(Sandbox::new(record, version, this.0.clone()));
         };
         this.0.store.load(register).await?;
+        for sandbox in this.0.store.unfinished_deletions().await?.into_iter().filter_map(|id| this.get(id)) {
+            sandbox.doom();
+            tokio::spawn(sandbox.destroy_eventually());
+        }
         let recoveries = in_use.iter().map(|name| {
             this.watch(name);
             tokio::spawn(this.clone().recheck_all(name.clone()))
         });
         let _ = tokio::time::timeout(RECOVERY_TIMEOUT, futures_util::future::join_all(recoveries)).await;
+        tokio::spawn(this.clone().tidy());
         Ok(this)
     }
 
@@ -114,55 +134,41 @@ impl Sandboxes {
         self.0.registry.all()
     }
 
-    /// One page, newest first, and how many there are in all.
-    pub async fn page(&self, class: Option<Class>, skip: u64, take: u32) -> Result<(Vec<Arc<Sandbox>>, u64), Error> {
-        let ids = self.0.store.page(class, skip, take).await?;
-        let counted =
-            [Class::Ephemeral, Class::Workspace].into_iter().filter(|each| class.is_none_or(|only| only == *each));
-        let total = counted.map(|class| self.0.registry.count(class)).sum();
-        Ok((ids.into_iter().filter_map(|id| self.get(id)).collect(), total))
+    pub fn page(&self, account: &Account, wanted: &Selection<'_>) -> Page {
+        self.0.registry.page(account, wanted)
     }
 
-    /// Returns once the command has started. A failure leaves nothing. Cancelling leaves nothing, or a whole sandbox.
-    pub async fn create(&self, spec: Spec) -> Result<Arc<Sandbox>, Error> {
-        let services = &self.0;
-        let id = SandboxId::generate();
-        let backend = spec.backend.unwrap_or_else(|| services.settings.default_backend.clone());
-        let progress = |done, total| services.announce(Notice::Pulling { done, total });
-        let provision = services.backend(&backend)?.prepare(id, &spec.blueprint, &progress).await?;
-        let mut gate = Gate::default();
-        if let Some(password) = spec.password {
-            gate.set_password(services.verifier.hash(password).await?);
-        }
-        if let Some(access) = spec.access {
-            gate.set_access(access)?;
-        }
-        self.watch(&backend);
+    /// Those that are being deleted have given up their name.
+    pub async fn named(&self, owner: &Owner, name: &str) -> Result<Vec<Arc<Sandbox>>, Error> {
+        let named = self.0.store.named(&owner.account, name).await?.into_iter().filter_map(|id| self.get(id));
+        Ok(named
+            .filter(|sandbox| owner.covers(&sandbox.record().owner) && !sandbox.record().state.is_doomed())
+            .collect())
+    }
 
-        let now = Timestamp::now();
-        let record = Record {
-            id,
-            name: spec.name.unwrap_or_else(|| id.to_string()),
-            class: spec.class,
-            backend,
-            image: spec.blueprint.image,
-            limits: spec.blueprint.limits,
-            idle_timeout: spec.idle_timeout,
-            ports: spec.ports.unwrap_or_else(|| provision.exposed_ports.clone()),
-            gate,
-            rules: Arc::new(spec.rules),
-            state: State::Creating,
-            rest: None,
-            wakes: 0,
-            awake_until: None,
-            created_at: now,
-            updated_at: now,
-            provision: Arc::new(provision),
-            env: spec.env.seal(services.verifier.keys(), id),
-        };
-        let sandbox = Sandbox::new(record, Version::FIRST, services.clone());
-        sandbox.first_boot().await?;
-        Ok(sandbox)
+    pub async fn receipt(&self, owner: &Owner, id: SandboxId) -> Result<Option<Receipt>, Error> {
+        Ok(self.0.store.receipt(id).await?.filter(|receipt| owner.covers(&receipt.owner)))
+    }
+
+    /// False only for a backend whose sandboxes have the run of the host.
+    pub fn isolates(&self, backend: &str) -> bool {
+        self.0.backend(backend).map_or(true, Backend::isolates)
+    }
+
+    pub fn accounts(&self) -> &Accounts {
+        &self.0.accounts
+    }
+
+    pub fn events(&self) -> &Arc<Events> {
+        &self.0.events
+    }
+
+    pub fn snapshots(&self) -> Snapshots {
+        Snapshots(self.0.clone())
+    }
+
+    pub fn fetcher(&self) -> &Fetcher {
+        &self.0.settings.fetcher
     }
 
     pub fn site(&self) -> &Site {
@@ -173,7 +179,21 @@ impl Sandboxes {
         self.0.notices.subscribe()
     }
 
-    fn watch(&self, name: &str) {
+    async fn tidy(self) {
+        loop {
+            let tidy = async {
+                self.0.events.forget_old().await?;
+                self.0.store.forget_old_deletions().await?;
+                self.snapshots().sweep().await
+            };
+            if let Err(error) = tidy.await {
+                tracing::warn!(%error, "cannot remove what has expired");
+            }
+            tokio::time::sleep(TIDY_EVERY).await;
+        }
+    }
+
+    pub(crate) fn watch(&self, name: &str) {
         let Some((&name, driver)) = self.0.backends.get_key_value(name) else { return };
         driver.watching.call_once(|| {
             let (sender, mut hints) = mpsc::unbounded_channel();
@@ -200,7 +220,7 @@ impl Sandboxes {
         let mut doubtful = self.all();
         doubtful.retain(|sandbox| {
             let record = sandbox.record();
-            let unsettled = matches!(record.state, State::Creating | State::Destroying);
+            let unsettled = matches!(record.state, State::Creating | State::Destroying) || record.undo.is_some();
             record.backend == name && (unsettled || record.state.power() != Power::Off || live.contains(&record.id))
         });
         let check = |sandbox: Arc<Sandbox>| async move { drop(sandbox.recheck().await) };

@@ -7,24 +7,42 @@ use std::time::Duration;
 use secrecy::ExposeSecret;
 use serde::{Deserialize, Serialize};
 use wakegate_auth::{Keys, KeysError, Password, Sealed};
+use wakegate_sources::Source;
 
-use crate::{Access, Port, PreviewRules, SandboxId};
+use crate::{Access, Labels, Owner, Pinned, Port, PreviewRules, SandboxId};
 
-#[derive(Debug)]
 pub struct Spec {
+    pub owner: Owner,
     pub name: Option<String>,
-    /// None means the server's default.
+    /// Whether another sandbox that asks for this name is refused.
+    pub has_unique_name: bool,
+    pub namespace: Option<String>,
+    /// None means the snapshot's, or the server's default.
     pub backend: Option<String>,
     pub class: Class,
     pub idle_timeout: Duration,
     /// None means the ports that the image exposes.
     pub ports: Option<Vec<Port>>,
-    pub env: Env,
+    pub env: Option<Env>,
     pub password: Option<Password>,
     /// None means `Password` if there is one, and else an open preview.
     pub access: Option<Access>,
     pub rules: PreviewRules,
+    pub labels: Labels,
     pub blueprint: Blueprint,
+    pub snapshot: Option<Pinned>,
+    pub source: Option<Source>,
+    /// Runs once, after the source is in place and before the command.
+    pub setup: Option<Vec<String>>,
+    pub checkpoint: bool,
+    pub waits: bool,
+    pub retry: Option<Retry>,
+}
+
+/// An `Idempotency-Key`, and the request that it came with.
+pub struct Retry {
+    pub key: String,
+    pub request: Vec<u8>,
 }
 
 /// The part of a spec that a backend builds from.
@@ -33,6 +51,8 @@ pub struct Blueprint {
     pub image: Option<String>,
     pub command: Option<Vec<String>>,
     pub limits: Limits,
+    /// Another path for the work directory, for programs that expect one.
+    pub work_dir_alias: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -51,8 +71,47 @@ pub enum Class {
 }
 
 /// A sandbox's environment. It holds secrets, so it is stored sealed and has no way into a log.
-#[derive(Default)]
+#[derive(Default, PartialEq, Eq)]
 pub struct Env(BTreeMap<String, String>);
+
+impl Spec {
+    /// One with no settings.
+    pub fn new(owner: Owner, class: Class) -> Self {
+        Self {
+            owner,
+            name: None,
+            has_unique_name: false,
+            namespace: None,
+            backend: None,
+            class,
+            idle_timeout: class.default_idle_timeout(),
+            ports: None,
+            env: None,
+            password: None,
+            access: None,
+            rules: PreviewRules::default(),
+            labels: Labels::new(),
+            blueprint: Blueprint::default(),
+            snapshot: None,
+            source: None,
+            setup: None,
+            checkpoint: false,
+            waits: true,
+            retry: None,
+        }
+    }
+}
+
+impl Limits {
+    /// Each of its own, and else the other's.
+    pub fn or(self, other: Self) -> Self {
+        Self {
+            cpus: self.cpus.or(other.cpus),
+            memory_mb: self.memory_mb.or(other.memory_mb),
+            pids: self.pids.or(other.pids),
+        }
+    }
+}
 
 impl Class {
     pub fn parse(text: &str) -> Option<Self> {

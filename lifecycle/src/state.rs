@@ -10,7 +10,7 @@ pub enum State {
     Sleeping(Depth),
     /// Only `resume` wakes it.
     Parked(Depth),
-    /// An ephemeral sandbox whose processes were lost.
+    /// Its creation failed, or it is ephemeral and its processes were lost.
     Failed,
     Destroying,
     Destroyed,
@@ -41,8 +41,10 @@ pub enum Action {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Event {
-    /// The backend has accepted the blueprint.
+    /// Its first boot has started the command.
     Provisioned,
+    /// Its first boot has failed.
+    GivenUp,
     Traffic,
     Owner(Action),
     /// It has slept for long enough, or its memory is needed.
@@ -61,7 +63,6 @@ pub enum Power {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Effect {
-    Create,
     Boot,
     Freeze,
     PageOut,
@@ -86,11 +87,10 @@ pub(crate) fn plan(class: Class, state: State, event: Event) -> Option<Plan> {
         (_, Event::Owner(A::Stop)) if class == Class::Ephemeral => Destroyed,
         // A crash cut these short. Nobody was told that the sandbox exists, or that it still does.
         (Creating | Destroying, Event::Observed(_)) => Destroyed,
-        (Creating, Event::Provisioned) => {
-            return Some(Plan { next: Running, effects: &[Effect::Create, Effect::Boot] });
-        }
+        (Creating, Event::Provisioned) => return Some(Plan { next: Running, effects: &[] }),
+        (Creating, Event::GivenUp) => return Some(Plan { next: Failed, effects: &[Effect::Destroy] }),
         (Failed, Event::Observed(_)) => Failed,
-        (Creating | Destroying | Failed, _) | (_, Event::Provisioned) => return None,
+        (Creating | Destroying | Failed, _) | (_, Event::Provisioned | Event::GivenUp) => return None,
 
         (Running | Sleeping(_), Event::Traffic) | (_, Event::Owner(A::Resume)) => Running,
         (Parked(_), Event::Traffic) => return None,
@@ -157,6 +157,14 @@ impl State {
             Self::Sleeping(depth) | Self::Parked(depth) => Some(depth),
             _ => None,
         }
+    }
+
+    pub fn is_doomed(self) -> bool {
+        matches!(self, Self::Destroying | Self::Destroyed)
+    }
+
+    pub(crate) fn has_files(self) -> bool {
+        matches!(self, Self::Running | Self::Sleeping(_) | Self::Parked(_))
     }
 
     /// The same kind of rest, at another depth.

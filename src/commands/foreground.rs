@@ -6,18 +6,19 @@ use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
 use indicatif::{ProgressBar, ProgressStyle};
 use secrecy::ExposeSecret;
+use tokio::io::AsyncWriteExt;
 use tokio::signal::unix::SignalKind;
 use tokio::sync::broadcast::{self, error::RecvError};
-use wakegate_agent::protocol::CommandState;
+use wakegate_agent::protocol::JobId;
 use wakegate_auth::Password;
 use wakegate_backends::docker::Docker;
 use wakegate_lifecycle::{
-    Action, Blueprint, Class, Depth, Domain, Env, Notice, Port, PreviewHost, PreviewRules, Sandbox, Scheme, Site, Spec,
-    State,
+    Action, Blueprint, Class, Depth, Domain, Logged, Notice, Outcome, Owner, Port, PreviewHost, Sandbox, Scheme, Site,
+    Spec, State,
 };
 
 use super::{say, signalled};
@@ -112,16 +113,11 @@ async fn settings(options: &LinkOptions, scratch: &Path, in_docker: bool) -> Res
 
 async fn preview(server: &Server, job: Job, password: Password, ca: &Path) -> Result<ExitCode> {
     let spec = Spec {
-        name: None,
-        backend: None,
-        class: Class::Workspace,
         idle_timeout: job.idle_timeout,
         ports: Some(job.port.into_iter().collect()),
-        env: Env::default(),
         password: Some(password.clone()),
-        access: None,
-        rules: PreviewRules::default(),
         blueprint: job.blueprint,
+        ..Spec::new(Owner::admin(), Class::Workspace)
     };
     let sandbox = server.sandboxes.create(spec).await?;
     ensure!(
@@ -148,14 +144,16 @@ async fn preview(server: &Server, job: Job, password: Password, ca: &Path) -> Re
 
 /// Until the command is over.
 async fn show_output(sandbox: Arc<Sandbox>) -> Result<ExitCode> {
-    let agent = sandbox.agent().context("the sandbox has stopped")?;
-    let mut output = agent.follow().await?;
-    if tokio::io::copy(&mut output, &mut tokio::io::stdout()).await.is_err() {
-        tokio::io::copy(&mut output, &mut tokio::io::sink()).await?;
-    }
-    match agent.status().await.context("the sandbox has stopped")?.command {
-        CommandState::Exited { exit_code } => Ok(u8::try_from(exit_code).map_or(ExitCode::FAILURE, ExitCode::from)),
-        _ => Ok(ExitCode::FAILURE),
+    let (mut log, mut stdout) = (sandbox.job_log(JobId::main(), true), tokio::io::stdout());
+    loop {
+        match log.next().await? {
+            // A closed pipe must not end the app.
+            Logged::Output(chunk) => drop((stdout.write_all(&chunk.bytes).await, stdout.flush().await)),
+            Logged::End(Outcome::Exited(exit)) => {
+                return Ok(u8::try_from(exit.code).map_or(ExitCode::FAILURE, ExitCode::from));
+            }
+            Logged::End(_) => bail!("the sandbox has stopped"),
+        }
     }
 }
 

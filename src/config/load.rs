@@ -74,10 +74,13 @@ impl Loaded {
                 *key.split('.').fold(&mut all, |table, part| &mut table[part]) = value;
                 serde_json::from_value(all)
             };
-            // A variable has no type, so `4` is a number where the key takes one, and text elsewhere.
+            // A variable has no type, so `4` is a number where the key takes one, `a,b` a list likewise, and else text.
             let changed = match serde_json::from_str(&text) {
                 Ok(typed @ (Value::Number(_) | Value::Bool(_))) => with(text.into()).or_else(|_| with(typed)),
-                _ => with(text.into()),
+                _ => {
+                    let list = text.split(',').map(str::trim).collect();
+                    with(text.as_str().into()).or_else(|error| with(list).map_err(|_| error))
+                }
             };
             self.variable_of_key.insert(key.clone(), name);
             self.config = changed.map_err(|error| self.blame(&key, error))?;

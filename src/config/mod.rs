@@ -26,6 +26,8 @@ pub(crate) struct Config {
     pub(crate) api: Api,
     pub(crate) limits: Limits,
     pub(crate) lifecycle: Lifecycle,
+    pub(crate) sources: Sources,
+    pub(crate) snapshots: Snapshots,
     pub(crate) backends: Backends,
 }
 
@@ -67,6 +69,21 @@ pub(crate) struct Lifecycle {
     pub(crate) max_held: Within<1, 1_000_000>,
 }
 
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct Sources {
+    pub(crate) allowed_networks: Vec<Network>,
+    pub(crate) max_mb: Within<1, 1_048_576>,
+    pub(crate) fetch_timeout_secs: Within<1, 86_400>,
+    pub(crate) setup_timeout_secs: Within<1, 86_400>,
+}
+
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct Snapshots {
+    pub(crate) quota_mb: Within<1, 1_073_741_824>,
+}
+
 #[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct Backends {
@@ -89,6 +106,7 @@ pub(crate) struct Process {
 pub(crate) struct Docker {
     pub(crate) host: Option<String>,
     pub(crate) image: String,
+    pub(crate) shared_images: Vec<String>,
     pub(crate) network: String,
     pub(crate) pids_limit: Within<0, 4_194_304>,
 }
@@ -119,6 +137,11 @@ fn in_any_case<'de, D: Deserializer<'de>, Word: Deserialize<'de>>(text: D) -> Re
 #[serde(try_from = "String")]
 pub(crate) struct Address(pub(crate) SocketAddr);
 
+/// A network, or one address.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "String")]
+pub(crate) struct Network(pub(crate) ipnet::IpNet);
+
 /// A whole number in a range.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "i64")]
@@ -135,6 +158,8 @@ impl Default for Config {
             api: Api::default(),
             limits: Limits::default(),
             lifecycle: Lifecycle::default(),
+            sources: Sources::default(),
+            snapshots: Snapshots::default(),
             backends: Backends::default(),
         }
     }
@@ -174,9 +199,32 @@ impl Default for Lifecycle {
     }
 }
 
+impl Default for Sources {
+    fn default() -> Self {
+        Self {
+            allowed_networks: Vec::new(),
+            max_mb: Within(4096),
+            fetch_timeout_secs: Within(600),
+            setup_timeout_secs: Within(1800),
+        }
+    }
+}
+
+impl Default for Snapshots {
+    fn default() -> Self {
+        Self { quota_mb: Within(10_240) }
+    }
+}
+
 impl Default for Docker {
     fn default() -> Self {
-        Self { host: None, image: "node:26".to_owned(), network: "wakegate".to_owned(), pids_limit: Within(512) }
+        Self {
+            host: None,
+            image: "node:26".to_owned(),
+            shared_images: Vec::new(),
+            network: "wakegate".to_owned(),
+            pids_limit: Within(512),
+        }
     }
 }
 
@@ -211,7 +259,20 @@ impl TryFrom<String> for Address {
     }
 }
 
+impl TryFrom<String> for Network {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        let parsed = text.trim().parse().or_else(|_| text.trim().parse::<std::net::IpAddr>().map(Into::into));
+        parsed.map(Self).map_err(|_| format!("{text:?} is not an address or a network, such as \"10.0.0.0/8\""))
+    }
+}
+
 impl<const MIN: u32, const MAX: u32> Within<MIN, MAX> {
+    pub(crate) fn mebibytes(self) -> u64 {
+        u64::from(self.0) << 20
+    }
+
     pub(crate) fn count(self) -> usize {
         self.0 as usize
     }

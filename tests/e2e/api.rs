@@ -61,6 +61,7 @@ async fn a_create_answers_with_the_envelope() {
         "preview_access": "password", "preview_password_hint": "orse", "preview_allowed_cidrs": [], "region": "local",
         "runtime": "node24", "node_id": null, "node_name": "control-plane", "allow_docker": false,
         "public_paths": [], "embed_origins": [], "no_wake_paths": [], "no_wake_agents": [], "host_header": "auto",
+        "labels": {}, "labelsRevision": 0, "networkPolicy": { "mode": "allow-all" },
     });
     assert_eq!(*sandbox, expected);
 }

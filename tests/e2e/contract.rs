@@ -31,7 +31,7 @@ async fn a_page_out_frees_memory_and_keeps_it_or_is_refused(driver: Driver) {
     let server = Server::start(driver);
     let preview = server.create(json!({})).await;
     let checksum = preview.get("/hold/64").await.ok().to_owned();
-    preview.api("POST", "/pause", json!({ "depth": "paged_out" })).await.assert_error(400, "only `sleep` takes");
+    preview.api("POST", "/pause", json!({ "depth": "paged_out" })).await.assert_error(400, "depth: unknown field");
     if driver != Driver::Docker {
         let answer = preview.api("POST", "/sleep", json!({ "depth": "paged_out" })).await;
         answer.assert_error(400, "depth: paged_out is not available, because");

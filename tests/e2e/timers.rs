@@ -4,12 +4,14 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use tempfile::TempDir;
+use wakegate_agent::protocol::JobSpec;
 use wakegate_auth::{Keys, ServerSecret, Verifier};
 use wakegate_backends::Folders;
 use wakegate_backends::process::{Options, Process};
 use wakegate_lifecycle::{
-    Blueprint, Class, Depth, Descent, Domain, Env, Sandbox, Sandboxes, Scheme, Settings, Site, Spec, State, Store,
+    Class, Depth, Descent, Domain, Outcome, Owner, Sandbox, Sandboxes, Scheme, Settings, Site, Spec, State, Store,
 };
+use wakegate_sources::Fetcher;
 
 use crate::support::eventually;
 
@@ -34,26 +36,16 @@ async fn open(ephemeral_max_runtime: Duration) -> (Sandboxes, TempDir) {
         restart_on_failure: true,
         max_held_each: 1,
         max_held: 1,
+        fetcher: Fetcher { allowed_networks: vec![], scratch: folder.path().into(), max_bytes: 0, timeout: IDLE },
+        setup_timeout: IDLE,
+        snapshot_quota: 0,
     };
     let verifier = Arc::new(Verifier::new(keys, 1));
     (Sandboxes::open(store, verifier, vec![(Process::NAME, Arc::new(process))], settings).await.unwrap(), folder)
 }
 
 async fn create(sandboxes: &Sandboxes, class: Class) -> Arc<Sandbox> {
-    let blueprint = Blueprint::default();
-    let spec = Spec {
-        name: None,
-        backend: None,
-        class,
-        idle_timeout: IDLE,
-        ports: None,
-        env: Env::default(),
-        password: None,
-        access: None,
-        rules: Default::default(),
-        blueprint,
-    };
-    sandboxes.create(spec).await.unwrap()
+    sandboxes.create(Spec { idle_timeout: IDLE, ..Spec::new(Owner::admin(), class) }).await.unwrap()
 }
 
 async fn reaches(sandbox: &Sandbox, state: State) {
@@ -119,4 +111,21 @@ async fn a_shortage_stops_the_least_recently_used_and_no_more_than_it_must() {
     sandboxes.start_descent(Descent { page_out_after: None, stop_after: None, is_memory_short });
     seen.wait_for(|with_enough| *with_enough > 1).await.unwrap();
     assert_eq!(stopped(), [true, false, true, false]);
+}
+
+#[tokio::test]
+async fn a_detached_job_keeps_its_sandbox_awake_only_while_it_works() {
+    let (sandboxes, _folder) = open(Duration::from_secs(3600)).await;
+    let workspace = create(&sandboxes, Class::Workspace).await;
+    let argv = ["sh", "-c", "until [ -e rest ]; do :; done; exec sleep 1000"].map(String::from).into();
+    let (job, _) = workspace.visit().await.unwrap().start_job(JobSpec { argv, ..JobSpec::default() }).await.unwrap();
+    for _ in 0..3 {
+        reaches(&*create(&sandboxes, Class::Ephemeral).await, State::Parked(Depth::Frozen)).await;
+    }
+    assert_eq!(workspace.record().state, State::Running);
+
+    std::fs::write(format!("{}/rest", workspace.record().provision.work_dir), "").unwrap();
+    reaches(&workspace, State::Sleeping(Depth::Frozen)).await;
+    assert_eq!(workspace.job(&job.id).await.unwrap().outcome, Outcome::Running);
+    assert!(workspace.record().rest.unwrap().keeps_processes);
 }

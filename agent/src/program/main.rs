@@ -3,6 +3,10 @@
 //! Usage: `wakegate-agent FOLDER [--tethered]`. It listens in FOLDER, and runs nothing until it is told to. With
 //! `--tethered` it stops when its standard input closes, which is when the program that started it has gone.
 
+mod files;
+mod job;
+mod jobs;
+mod log;
 mod output;
 mod processes;
 mod server;
@@ -23,6 +27,10 @@ use crate::supervisor::Supervisor;
 fn main() -> ExitCode {
     let arguments: Vec<_> = std::env::args_os().skip(1).collect();
     let (folder, tethered) = match arguments.as_slice() {
+        [flag, work_dir, rest @ ..] if flag == files::FLAG => {
+            let served = files::serve(Path::new(work_dir), rest == [files::CONFINED_FLAG]);
+            return if served.is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE };
+        }
         [folder] => (folder, false),
         [folder, flag] if flag == "--tethered" => (folder, true),
         _ => {

@@ -10,7 +10,7 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use procfs::process::{FDTarget, Process, Stat};
 use wakegate_agent::listening_sockets;
-use wakegate_agent::protocol::{ID_VARIABLE, Listener};
+use wakegate_agent::protocol::{ID_VARIABLE, JOB_VARIABLE, Listener};
 
 /// Keeps a status inside the reply limit.
 const MAX_LISTENERS: usize = 256;
@@ -22,6 +22,9 @@ pub(crate) struct Descendant {
     pub(crate) active: bool,
     /// Its own, and that of the children that it has reaped.
     pub(crate) cpu_time: Duration,
+    session: Pid,
+    /// The agent's own child that it descends from.
+    root: Pid,
 }
 
 /// The agent's living descendants, parents first.
@@ -31,20 +34,34 @@ pub(crate) fn descendants() -> Vec<Descendant> {
         children.entry(stat.ppid).or_default().push(stat);
     }
     let mut found = Vec::new();
-    let mut parents = vec![Pid::this().as_raw()];
-    while let Some(parent) = parents.pop() {
+    let mut parents = vec![(Pid::this().as_raw(), None)];
+    while let Some((parent, root)) = parents.pop() {
         for child in children.remove(&parent).unwrap_or_default() {
-            parents.push(child.pid);
+            let (pid, session) = (Pid::from_raw(child.pid), Pid::from_raw(child.session));
+            let root = root.unwrap_or(pid);
+            parents.push((child.pid, Some(root)));
             // A process whose first thread has exited shows as a zombie while its other threads run.
             if child.state != 'Z' || child.num_threads > 1 {
                 let active = matches!(child.state, 'R' | 'S');
                 let ticks = (child.utime + child.stime).saturating_add_signed(child.cutime + child.cstime);
                 let cpu_time = Duration::from_millis(ticks * 1000 / procfs::ticks_per_second());
-                found.push(Descendant { pid: Pid::from_raw(child.pid), active, cpu_time });
+                found.push(Descendant { pid, active, cpu_time, session, root });
             }
         }
     }
     found
+}
+
+/// Splits processes into those of jobs and the rest. A job's daemon is known by its session, or else by its variable.
+pub(crate) fn split_by_job(all: Vec<Descendant>, job_sessions: &[Pid]) -> (Vec<Descendant>, Vec<Descendant>) {
+    let is_marked = |pid: Pid| {
+        let variables = Process::new(pid.as_raw()).and_then(|process| process.environ());
+        variables.is_ok_and(|all| all.contains_key(OsStr::new(JOB_VARIABLE)))
+    };
+    let roots = all.iter().filter(|process| process.pid == process.root);
+    let of_jobs = roots.filter(|root| job_sessions.contains(&root.session) || is_marked(root.pid));
+    let of_jobs = Vec::from_iter(of_jobs.map(|root| root.pid));
+    all.into_iter().partition(|process| of_jobs.contains(&process.root))
 }
 
 /// How many of a container's processes were not started by its command, whose first process is `main`.

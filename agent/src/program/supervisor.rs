@@ -2,24 +2,24 @@
 
 use std::cell::{Cell, OnceCell};
 use std::io::{self, PipeReader, PipeWriter};
-use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::CommandExt;
+use std::path::Path;
 use std::process::Command;
 use std::rc::Rc;
 use std::time::Duration;
 
-use nix::errno::Errno;
 use nix::sys::signal::{Signal, kill};
-use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
-use nix::unistd::{Gid, Pid, Uid};
+use nix::unistd::Pid;
+use rustix::process::{WaitOptions, wait};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, sleep, timeout};
-use wakegate_agent::protocol::{CommandState, Launch, Status};
+use wakegate_agent::protocol::{CommandState, Exit, Launch, Status};
 
+use crate::jobs::Jobs;
 use crate::output::Output;
 use crate::processes::{self, Descendant};
-use crate::user::User;
+use crate::user::{Session, User, become_user};
 
 const FIRST_RESTART_DELAY: Duration = Duration::from_millis(100);
 const MAX_RESTART_DELAY: Duration = Duration::from_secs(10);
@@ -39,6 +39,8 @@ pub(crate) struct Supervisor {
     stop_requested: Notify,
     requested_grace: Cell<Option<Duration>>,
     output: Rc<Output>,
+    pub(crate) jobs: Jobs,
+    booted: Instant,
     /// The command's standard input. It is never written or closed, because many watchers exit at its end.
     input: (PipeReader, PipeWriter),
 }
@@ -68,6 +70,8 @@ impl Supervisor {
             stop_requested: Notify::new(),
             requested_grace: Cell::new(None),
             output: Output::new()?,
+            jobs: Jobs::default(),
+            booted: Instant::now(),
             input: io::pipe()?,
         });
         let reaper = supervisor.clone();
@@ -85,30 +89,59 @@ impl Supervisor {
 
     pub(crate) fn status(&self) -> Status {
         let processes = processes::descendants();
+        let (of_jobs, _) = processes::split_by_job(processes.clone(), &self.jobs.sessions());
         Status {
             command: self.state.get(),
             frozen: matches!(*self.mode.borrow(), Mode::Frozen(_)),
             processes: processes.len(),
             cpu_time: processes.iter().map(|process| process.cpu_time).sum(),
-            guests: processes::guests(self.children.borrow().main),
+            guests: processes::guests(self.children.borrow().main).max(of_jobs.len()),
+            job_cpu_time: of_jobs.iter().map(|process| process.cpu_time).sum(),
             listeners: processes::listeners(&processes),
             log_tail: self.output.tail(),
         }
     }
 
-    pub(crate) fn start(self: &Rc<Self>, launch: Launch) -> io::Result<()> {
-        if matches!(*self.mode.borrow(), Mode::Stopping) {
-            return Err(io::Error::other("the sandbox is stopping"));
+    /// What this boot was started with.
+    pub(crate) fn launch(&self) -> io::Result<&Launch> {
+        self.refuse_if_stopping()?;
+        self.launch.get().ok_or_else(|| io::Error::other("the sandbox has not been started"))
+    }
+
+    fn refuse_if_stopping(&self) -> io::Result<()> {
+        match *self.mode.borrow() {
+            Mode::Stopping => Err(io::Error::other("the sandbox is stopping")),
+            _ => Ok(()),
         }
+    }
+
+    pub(crate) fn start(self: &Rc<Self>, launch: Launch) -> io::Result<()> {
+        self.refuse_if_stopping()?;
         if self.launch.get().is_some() {
             return Ok(());
         }
-        if !launch.program.argv.is_empty() {
-            self.spawn(&launch)?;
-            tokio::task::spawn_local(self.clone().supervise());
+        if let Some(alias) = launch.program.alias.as_deref().map(Path::new) {
+            let _ = alias.parent().map(std::fs::create_dir_all);
+            let _ = std::os::unix::fs::symlink(&launch.work_dir, alias);
+        }
+        if !launch.held {
+            self.release(&launch)?;
         }
         self.launch.get_or_init(|| launch);
         Ok(())
+    }
+
+    pub(crate) fn release(self: &Rc<Self>, launch: &Launch) -> io::Result<()> {
+        if !launch.program.argv.is_empty() && self.state.get() == CommandState::Absent {
+            self.spawn(launch)?;
+            tokio::task::spawn_local(self.clone().supervise());
+        }
+        Ok(())
+    }
+
+    fn close_output(&self) {
+        let code = self.children.borrow().main_exit_code;
+        self.output.close(Exit { code, timed_out: false, after: self.booted.elapsed() });
     }
 
     async fn supervise(self: Rc<Self>) {
@@ -124,13 +157,12 @@ impl Supervisor {
                 if exit_code == 0 {
                     self.until(|children| !children.any).await;
                 }
-                return self.output.close();
+                return self.close_output();
             }
             failures = if started.elapsed() < HEALTHY_AFTER { failures.saturating_add(1) } else { 1 };
             self.state.set(CommandState::Restarting { exit_code, failures });
             self.until_normal().await;
-            // What the command left behind could hold the port that its next run needs.
-            self.end_all(REMAINS_GRACE).await;
+            self.end_remains().await;
             sleep(MAX_RESTART_DELAY.min(FIRST_RESTART_DELAY * 2_u32.pow(failures.min(16) - 1))).await;
             self.until_normal().await;
             if let Err(error) = self.spawn(launch) {
@@ -146,9 +178,7 @@ impl Supervisor {
         let mut command = Command::new(name);
         command.args(arguments).current_dir(&program.directory).process_group(0);
         command.stdin(self.input.0.try_clone()?).stdout(self.output.sink()?).stderr(self.output.sink()?);
-        if let Some(user) = &program.user {
-            run_as(&mut command, User::look_up(user)?, program.claim.as_deref())?;
-        }
+        become_user(&mut command, User::of(program)?, Session::Agents);
         let child = command.envs(&launch.env).spawn().map_err(|error| {
             io::Error::new(error.kind(), format!("cannot run {name:?} in {}: {error}", program.directory))
         })?;
@@ -163,16 +193,12 @@ impl Supervisor {
     fn reap(&self) {
         self.children.send_modify(|children| {
             loop {
-                let (pid, exit_code) = match waitpid(None, Some(WaitPidFlag::WNOHANG)) {
-                    Ok(WaitStatus::Exited(pid, code)) => (pid, code),
-                    Ok(WaitStatus::Signaled(pid, signal, _)) => (pid, 128 + signal as i32),
-                    // The child is reaped, but died of a real-time signal, which `nix` cannot name.
-                    Err(Errno::EINVAL) => match children.main {
-                        Some(main) if kill(main, None).is_err() => (main, 128),
-                        _ => continue,
-                    },
-                    outcome => return children.any = outcome != Err(Errno::ECHILD),
+                let (pid, status) = match wait(WaitOptions::NOHANG) {
+                    Ok(Some((pid, status))) => (Pid::from_raw(pid.as_raw_pid()), status),
+                    outcome => return children.any = outcome.is_ok(),
                 };
+                let exit_code = status.exit_status().unwrap_or(128 + status.terminating_signal().unwrap_or(0));
+                self.jobs.reaped(pid, exit_code);
                 if children.main == Some(pid) {
                     (children.main, children.main_exit_code) = (None, exit_code);
                 }
@@ -225,6 +251,8 @@ impl Supervisor {
     pub(crate) async fn stop(&self) {
         self.thaw();
         self.mode.send_replace(Mode::Stopping);
+        self.jobs.abandon();
+        self.reap();
         let Some(launch) = self.launch.get() else { return };
         let (began, grace) = (Instant::now(), self.requested_grace.get().unwrap_or(launch.stop_grace));
         let main = self.children.borrow().main;
@@ -233,9 +261,22 @@ impl Supervisor {
             let _ = timeout(grace, self.until(|children| children.main.is_none())).await;
         }
         self.end_all(grace.saturating_sub(began.elapsed())).await;
-        self.output.close();
+        self.close_output();
         // Lets followers send the last of the output.
         tokio::task::yield_now().await;
+    }
+
+    /// What a failed command left behind could hold the port that its next run needs. Jobs are no part of that.
+    async fn end_remains(&self) {
+        let remains = || processes::split_by_job(processes::descendants(), &self.jobs.sessions()).1;
+        let deadline = Instant::now() + REMAINS_GRACE;
+        processes::signal_all(&remains(), Signal::SIGTERM);
+        while let left @ [_, ..] = remains().as_slice() {
+            if Instant::now() > deadline {
+                processes::signal_all(left, Signal::SIGKILL);
+            }
+            sleep(Duration::from_millis(10)).await;
+        }
     }
 
     async fn end_all(&self, grace: Duration) {
@@ -254,31 +295,6 @@ impl Supervisor {
     async fn until_normal(&self) {
         let _ = self.mode.subscribe().wait_for(|mode| matches!(mode, Mode::Normal)).await;
     }
-}
-
-fn run_as(command: &mut Command, user: User, claim: Option<&str>) -> io::Result<()> {
-    if let Some(folder) = claim
-        && std::fs::symlink_metadata(folder)?.uid() == 0
-    {
-        std::os::unix::fs::lchown(folder, Some(user.uid), Some(user.gid))?;
-    }
-    // The engine set HOME for the agent's user, unless the image has one of its own.
-    if std::env::var_os("HOME").is_none_or(|home| home == "/root" || home == "/") {
-        command.env("HOME", &user.home);
-    }
-    let groups: Vec<Gid> = user.groups.into_iter().map(Gid::from_raw).collect();
-    let become_user = move || {
-        nix::unistd::setgroups(&groups)?;
-        nix::unistd::setgid(Gid::from_raw(user.gid))?;
-        Ok(nix::unistd::setuid(Uid::from_raw(user.uid))?)
-    };
-    // SAFETY: `Command` has no stable way to set supplementary groups. The closure runs between fork and exec, where
-    // it must neither allocate nor lock: it makes three system calls on values that were built beforehand.
-    #[expect(unsafe_code)]
-    unsafe {
-        command.pre_exec(become_user);
-    }
-    Ok(())
 }
 
 /// Takes the forms of a Dockerfile's `STOPSIGNAL`: `SIGQUIT`, `QUIT` or `3`.

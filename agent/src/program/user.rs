@@ -2,6 +2,12 @@
 //! so the files are read directly.
 
 use std::io;
+use std::os::unix::fs::{MetadataExt, lchown};
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
+use nix::unistd::{Gid, Uid, setgid, setgroups, setsid, setuid};
+use wakegate_agent::protocol::Program;
 
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) struct User {
@@ -11,8 +17,58 @@ pub(crate) struct User {
     pub(crate) home: String,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Session {
+    Agents,
+    Own,
+    /// Its standard input becomes its controlling terminal.
+    OwnWithTerminal,
+}
+
+/// Has the child enter its session, and drop to the user if there is one.
+pub(crate) fn become_user(command: &mut Command, user: Option<User>, session: Session) {
+    // The engine set HOME for the agent's user, unless the image has one of its own.
+    if let Some(user) = &user
+        && std::env::var_os("HOME").is_none_or(|home| home == "/root" || home == "/")
+    {
+        command.env("HOME", &user.home);
+    }
+    let ids = user.map(|user| (user.uid, user.gid, Vec::from_iter(user.groups.into_iter().map(Gid::from_raw))));
+    let enter = move || {
+        if session != Session::Agents {
+            setsid()?;
+        }
+        if session == Session::OwnWithTerminal {
+            rustix::process::ioctl_tiocsctty(rustix::stdio::stdin())?;
+        }
+        if let Some((uid, gid, groups)) = &ids {
+            setgroups(groups)?;
+            setgid(Gid::from_raw(*gid))?;
+            setuid(Uid::from_raw(*uid))?;
+        }
+        Ok(())
+    };
+    // SAFETY: `Command` has no stable way to set supplementary groups or a terminal. The closure runs between fork and
+    // exec, where it must neither allocate nor lock: it only makes system calls on values that were built beforehand.
+    #[expect(unsafe_code)]
+    unsafe {
+        command.pre_exec(enter);
+    }
+}
+
 impl User {
-    pub(crate) fn look_up(wanted: &str) -> io::Result<Self> {
+    /// The program's user, who is handed the folder that it claims. None means the agent's own.
+    pub(crate) fn of(program: &Program) -> io::Result<Option<Self>> {
+        let user = program.user.as_deref().map(Self::look_up).transpose()?;
+        if let Some((user, folder)) = user.as_ref().zip(program.claim.as_ref())
+            && std::fs::symlink_metadata(folder)?.uid() == 0
+        {
+            lchown(folder, Some(user.uid), Some(user.gid))?;
+        }
+        Ok(user)
+    }
+
+    fn look_up(wanted: &str) -> io::Result<Self> {
         let read = |path| std::fs::read_to_string(path).unwrap_or_default();
         Self::resolve(wanted, &read("/etc/passwd"), &read("/etc/group"))
             .ok_or_else(|| io::Error::other(format!("the image has no user or group {wanted:?}")))

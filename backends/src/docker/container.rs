@@ -19,7 +19,7 @@ use crate::Folders;
 pub(super) const SANDBOX_LABEL: &str = "wakegate.sandbox";
 pub(super) const INSTALLATION_LABEL: &str = "wakegate.installation";
 
-const WORK_DIR: &str = "/workspace";
+pub(super) const WORK_DIR: &str = "/workspace";
 const AGENT_PROGRAM: &str = "/.wakegate/agent";
 const CHANNEL: &str = "/.wakegate/channel";
 const CPU_PERIOD_MICROS: i64 = 100_000;
@@ -36,12 +36,22 @@ pub(super) struct Details {
     pub(super) image: String,
     /// Where to get it again, if that very image is gone.
     pub(super) reference: String,
-    limits: Limits,
+    pub(super) limits: Limits,
+    /// Whether the image is a snapshot's, which no registry has.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(super) is_snapshot: bool,
+    /// Whether it was pulled with an account's rights, so that the operator's must not be used to get it again.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(super) is_tenants: bool,
 }
 
 impl Details {
     pub(super) fn of(provision: &Provision) -> std::io::Result<Self> {
         Ok(serde_json::from_str(provision.details.get())?)
+    }
+
+    pub(super) fn to_json(&self) -> std::io::Result<Box<serde_json::value::RawValue>> {
+        Ok(serde_json::value::to_raw_value(self)?)
     }
 }
 
@@ -56,6 +66,7 @@ pub(super) fn provision(
     reference: &str,
     blueprint: &Blueprint,
     limits: Limits,
+    is_tenants: bool,
 ) -> Result<Provision> {
     let config = image.config.unwrap_or_default();
     let set = |value: Option<String>| value.filter(|value| !value.is_empty());
@@ -69,7 +80,8 @@ pub(super) fn provision(
     };
     // An image's stop signal is meant for its own entrypoint.
     let stop_signal = set(config.stop_signal).filter(|_| blueprint.command.is_none());
-    let program = Program { argv, directory, user: set(config.user), claim: Some(WORK_DIR.to_owned()), stop_signal };
+    let (claim, alias) = (Some(WORK_DIR.to_owned()), blueprint.work_dir_alias.clone());
+    let program = Program { argv, directory, user: set(config.user), claim, alias, stop_signal };
 
     let exposed = config.exposed_ports.filter(|_| named).unwrap_or_default();
     let mut exposed_ports: Vec<_> =
@@ -77,11 +89,22 @@ pub(super) fn provision(
     exposed_ports.sort_unstable();
 
     let image = image.id.ok_or_else(|| BackendError::Failed("Docker gave no id for the image".to_owned()))?;
-    let details = serde_json::value::to_raw_value(&Details { image, reference: reference.to_owned(), limits })
-        .map_err(std::io::Error::from)?;
+    let details =
+        Details { image, reference: reference.to_owned(), limits, is_snapshot: false, is_tenants }.to_json()?;
     Ok(Provision { work_dir: WORK_DIR.to_owned(), program, exposed_ports, details })
 }
 
+/// The same root, with the blueprint's command if it has one.
+pub(super) fn keep(kept: &Provision, blueprint: &Blueprint, limits: Limits) -> Result<Provision> {
+    let mut program = kept.program.clone();
+    if let Some(argv) = blueprint.command.clone() {
+        program = Program { argv, directory: WORK_DIR.to_owned(), stop_signal: None, ..program };
+    }
+    program.alias = blueprint.work_dir_alias.clone().or(program.alias);
+    Ok(Provision { program, details: Details { limits, ..Details::of(kept)? }.to_json()?, ..kept.clone() })
+}
+
+/// The volumes at the `restored` paths start empty, and not with what the image has there.
 pub(super) async fn create(
     docker: &bollard::Docker,
     id: SandboxId,
@@ -89,6 +112,7 @@ pub(super) async fn create(
     folders: &Folders,
     network: &str,
     installation: &str,
+    restored: &[&str],
 ) -> Result<()> {
     let labels = map([(SANDBOX_LABEL, &id.to_string()), (INSTALLATION_LABEL, installation)]);
     let bind = |source: PathBuf, target: &str, read_only| Mount {
@@ -98,22 +122,25 @@ pub(super) async fn create(
         read_only: Some(read_only),
         ..Mount::default()
     };
-    let work_dir = Mount {
+    let volume = |target: &str| Mount {
         typ: Some(MountType::VOLUME),
-        source: Some(name(id)),
-        target: Some(WORK_DIR.to_owned()),
-        volume_options: Some(MountVolumeOptions { labels: Some(labels.clone()), ..Default::default() }),
+        source: (target == WORK_DIR).then(|| name(id)),
+        target: Some(target.to_owned()),
+        volume_options: Some(MountVolumeOptions {
+            labels: Some(labels.clone()),
+            no_copy: Some(restored.contains(&target)),
+            ..Default::default()
+        }),
         ..Mount::default()
     };
+    let mut mounts =
+        vec![bind(folders.agent_program(), AGENT_PROGRAM, true), bind(folders.channel(id), CHANNEL, false)];
+    mounts.extend(restored.iter().copied().filter(|path| *path != WORK_DIR).chain([WORK_DIR]).map(volume));
     let limits = details.limits;
     #[expect(clippy::cast_possible_truncation, reason = "the API allows at most 16 CPUs")]
     let cpu_quota = limits.cpus.map(|cpus| (cpus * CPU_PERIOD_MICROS as f64).round() as i64);
     let host_config = HostConfig {
-        mounts: Some(vec![
-            bind(folders.agent_program(), AGENT_PROGRAM, true),
-            bind(folders.channel(id), CHANNEL, false),
-            work_dir,
-        ]),
+        mounts: Some(mounts),
         network_mode: Some(network.to_owned()),
         cap_drop: strings(["ALL"]),
         cap_add: strings(CAPABILITIES),

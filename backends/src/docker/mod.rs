@@ -10,6 +10,7 @@ mod events;
 mod image;
 mod instance;
 mod network;
+mod snapshot;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -21,14 +22,18 @@ use bollard::query_parameters::{
 };
 use tokio::sync::mpsc;
 use wakegate_agent::protocol::Launch;
-use wakegate_lifecycle::backend::{Backend, BackendError, Hint, Instance, Power, Progress, Provision, Result};
-use wakegate_lifecycle::{Blueprint, Limits, SandboxId};
+use wakegate_lifecycle::backend::{
+    Backend, BackendError, Base, Hint, Instance, Power, Progress, Provision, Pull, Result, Saved,
+};
+use wakegate_lifecycle::{Blueprint, Limits, SandboxId, SnapshotId};
 
 use self::container::{Details, INSTALLATION_LABEL, SANDBOX_LABEL};
 use self::dialler::Dialler;
 use self::engine::{Engine, failed, found};
+use self::image::Images;
 use self::instance::DockerInstance;
 use self::network::Network;
+use crate::shelf::Shelf;
 use crate::{Folders, cgroup};
 
 /// The agent keeps a stop's grace itself. The engine's SIGKILL comes this much later, for an agent that hangs.
@@ -38,6 +43,7 @@ pub struct Docker {
     engine: Arc<Engine>,
     network: Network,
     dialler: Dialler,
+    images: Images,
     folders: Folders,
     options: Options,
 }
@@ -48,6 +54,8 @@ pub struct Options {
     pub host: Option<String>,
     /// For sandboxes that name none.
     pub image: String,
+    /// Those of the engine's images, besides that one, which every account may use.
+    pub shared_images: Vec<String>,
     pub network: String,
     /// For sandboxes that ask for none. None waives the limit.
     pub pids_limit: Option<u32>,
@@ -74,7 +82,14 @@ impl Docker {
     /// Connects to nothing yet: the engine may start later than the gateway.
     pub fn new(folders: Folders, options: Options) -> Self {
         let engine = Arc::new(Engine::new(options.host.clone()));
-        Self { engine, network: Network::new(options.network.clone()), dialler: Dialler::default(), folders, options }
+        Self {
+            engine,
+            network: Network::new(options.network.clone()),
+            dialler: Dialler::default(),
+            images: Images::default(),
+            folders,
+            options,
+        }
     }
 
     pub async fn report_on(options: Options) -> Result<Report> {
@@ -114,11 +129,11 @@ impl Docker {
         Ok(())
     }
 
-    async fn create_container(&self, id: SandboxId, details: &Details) -> Result<()> {
+    async fn create_container(&self, id: SandboxId, details: &Details, restored: &[&str]) -> Result<()> {
         let docker = self.engine.client().await?;
         self.folders.make_channel(id)?;
         let network = self.network.ensure(docker).await?;
-        container::create(docker, id, details, &self.folders, &network, &self.options.installation).await
+        container::create(docker, id, details, &self.folders, &network, &self.options.installation, restored).await
     }
 
     async fn start_container(&self, id: SandboxId, provision: &Provision) -> Result<()> {
@@ -143,9 +158,11 @@ impl Docker {
         }
         tracing::warn!(sandbox = ?id, "its container was removed; making a new one around its /workspace");
         if image::local(docker, &details.image).await?.is_none() {
-            details.image = image::ensure(docker, &details.reference, &|_, _| ()).await?.id.unwrap_or_default();
+            let rights = Pull { login: None, is_operator: !details.is_tenants, refresh: false };
+            details.image =
+                self.images.ensure(docker, &details.reference, &rights, &|_, _| ()).await?.id.unwrap_or_default();
         }
-        self.create_container(id, &details).await
+        self.create_container(id, &details, &[]).await
     }
 
     /// The engine does not know of a direct freeze, and on cgroup v1 a frozen process cannot even be killed.
@@ -159,16 +176,63 @@ impl Docker {
 
 #[async_trait]
 impl Backend for Docker {
-    async fn prepare(&self, _: SandboxId, blueprint: &Blueprint, progress: Progress<'_>) -> Result<Provision> {
-        self.check_enforceable(blueprint.limits).await?;
-        let reference = blueprint.image.as_deref().unwrap_or(&self.options.image);
-        let image = image::ensure(self.engine.client().await?, reference, progress).await?;
-        let limits = Limits { pids: blueprint.limits.pids.or(self.options.pids_limit), ..blueprint.limits };
-        container::provision(image, reference, blueprint, limits)
+    fn isolates(&self) -> bool {
+        true
     }
 
-    async fn create(&self, id: SandboxId, provision: &Provision) -> Result<()> {
-        self.create_container(id, &Details::of(provision)?).await
+    async fn check(&self, _: SandboxId, blueprint: &Blueprint) -> Result<String> {
+        self.check_enforceable(blueprint.limits).await.map(|()| container::WORK_DIR.to_owned())
+    }
+
+    async fn prepare(
+        &self,
+        _: SandboxId,
+        blueprint: &Blueprint,
+        base: Base<'_>,
+        progress: Progress<'_>,
+    ) -> Result<Provision> {
+        let limits = Limits { pids: blueprint.limits.pids.or(self.options.pids_limit), ..blueprint.limits };
+        let mut rights = match base {
+            Base::Kept(kept) => return container::keep(kept, blueprint, limits),
+            Base::Image(rights) => rights,
+        };
+        let reference = blueprint.image.as_ref().unwrap_or(&self.options.image);
+        rights.is_operator |= *reference == self.options.image || self.options.shared_images.contains(reference);
+        let image = self.images.ensure(self.engine.client().await?, reference, &rights, progress).await?;
+        container::provision(image, reference, blueprint, limits, !rights.is_operator)
+    }
+
+    fn has_same_root(&self, one: &Provision, other: &Provision) -> bool {
+        Details::of(one).is_ok_and(|one| Details::of(other).is_ok_and(|other| one.image == other.image))
+    }
+
+    async fn create(&self, id: SandboxId, provision: &Provision, from: Option<SnapshotId>) -> Result<()> {
+        let (docker, details) = (self.engine.client().await?, Details::of(provision)?);
+        let Some(name) = from else { return self.create_container(id, &details, &[]).await };
+        let volumes = snapshot::volumes(docker, &details, &self.folders.of_snapshot(name)).await?;
+        if details.is_snapshot {
+            snapshot::tag(docker, &details.image, id).await?;
+        }
+        self.create_container(id, &details, &Vec::from_iter(volumes.iter().map(|(path, _)| path.as_str()))).await?;
+        snapshot::restore(docker, id, volumes).await
+    }
+
+    async fn snapshot(&self, id: SandboxId, provision: &Provision, name: SnapshotId, max_bytes: u64) -> Result<Saved> {
+        let docker = self.engine.client().await?;
+        if found(docker.inspect_container(&container::name(id), None).await).is_ok_and(|found| found.is_none()) {
+            self.restore(id, Details::of(provision)?).await?;
+        }
+        snapshot::take(docker, id, provision, name, Shelf::create(self.folders.of_snapshot(name), max_bytes)?).await
+    }
+
+    async fn check_snapshot(&self, name: SnapshotId, provision: &Provision) -> Result<()> {
+        let docker = self.engine.client().await?;
+        snapshot::volumes(docker, &Details::of(provision)?, &self.folders.of_snapshot(name)).await.map(drop)
+    }
+
+    async fn remove_snapshot(&self, name: SnapshotId) -> Result<()> {
+        snapshot::untag(self.engine.client().await?, name).await?;
+        Ok(self.folders.remove_snapshot(name).await?)
     }
 
     async fn boot(&self, id: SandboxId, provision: &Provision, launch: &Launch) -> Result<Arc<dyn Instance>> {
@@ -218,6 +282,7 @@ impl Backend for Docker {
         found(docker.remove_container(&name, Some(with_unnamed_volumes)).await)
             .map_err(failed("remove the container"))?;
         found(docker.remove_volume(&name, None::<RemoveVolumeOptions>).await).map_err(failed("remove the volume"))?;
+        snapshot::untag(docker, id).await?;
         Ok(self.folders.remove(id).await?)
     }
 

@@ -7,7 +7,7 @@ mod instance;
 use std::collections::HashSet;
 use std::ffi::OsStr;
 use std::os::unix::fs::MetadataExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -21,14 +21,18 @@ use tokio::sync::mpsc;
 use tokio::time::timeout;
 use wakegate_agent::AgentError;
 use wakegate_agent::protocol::{ID_VARIABLE, Launch, Program, SOCKET_NAME};
-use wakegate_lifecycle::backend::{Backend, BackendError, Hint, Instance, Power, Progress, Provision, Result};
-use wakegate_lifecycle::{Blueprint, SandboxId};
+use wakegate_lifecycle::backend::{
+    Backend, BackendError, Base, Hint, Instance, Power, Progress, Provision, Result, Saved,
+};
+use wakegate_lifecycle::{Blueprint, SandboxId, SnapshotId};
 
 use self::instance::ProcessInstance;
 use crate::Folders;
+use crate::shelf::{Shelf, damaged};
 
 /// How long the agent may overrun a stop's grace before its processes are killed from outside.
 const STOP_MARGIN: Duration = Duration::from_secs(5);
+const WORK_DIR: &str = "workspace";
 
 pub struct Process {
     folders: Folders,
@@ -55,6 +59,10 @@ impl Process {
 
     fn socket(&self, id: SandboxId) -> PathBuf {
         self.folders.channel(id).join(SOCKET_NAME)
+    }
+
+    fn saved_files(&self, name: SnapshotId) -> PathBuf {
+        self.folders.of_snapshot(name).join(Shelf::file_name(WORK_DIR))
     }
 
     fn instance(&self, id: SandboxId) -> Result<Arc<dyn Instance>> {
@@ -93,7 +101,11 @@ impl Process {
 
 #[async_trait]
 impl Backend for Process {
-    async fn prepare(&self, id: SandboxId, blueprint: &Blueprint, _: Progress<'_>) -> Result<Provision> {
+    fn isolates(&self) -> bool {
+        false
+    }
+
+    async fn check(&self, id: SandboxId, blueprint: &Blueprint) -> Result<String> {
         let limits = blueprint.limits;
         for (field, asked) in [
             ("image", blueprint.image.is_some()),
@@ -106,16 +118,55 @@ impl Backend for Process {
                 return Err(BackendError::Refused { field, reason });
             }
         }
-        let work_dir = self.options.work_dir.clone().unwrap_or_else(|| self.folders.of(id).join("workspace"));
+        let work_dir = self.options.work_dir.clone().unwrap_or_else(|| self.folders.of(id).join(WORK_DIR));
         let work_dir = work_dir.into_os_string().into_string();
-        let work_dir = work_dir.map_err(|path| BackendError::Failed(format!("the path {path:?} is not UTF-8")))?;
-        let argv = blueprint.command.clone().unwrap_or_default();
+        work_dir.map_err(|path| BackendError::Failed(format!("the path {path:?} is not UTF-8")))
+    }
+
+    async fn prepare(
+        &self,
+        id: SandboxId,
+        blueprint: &Blueprint,
+        base: Base<'_>,
+        _: Progress<'_>,
+    ) -> Result<Provision> {
+        let work_dir = self.check(id, blueprint).await?;
+        let kept = if let Base::Kept(kept) = base { Some(&kept.program.argv) } else { None };
+        let argv = blueprint.command.as_ref().or(kept).cloned().unwrap_or_default();
         let program = Program { argv, directory: work_dir.clone(), ..Program::default() };
         Ok(Provision { work_dir, program, ..Provision::default() })
     }
 
-    async fn create(&self, _: SandboxId, provision: &Provision) -> Result<()> {
-        Ok(std::fs::create_dir_all(&provision.work_dir)?)
+    fn has_same_root(&self, _: &Provision, _: &Provision) -> bool {
+        true
+    }
+
+    async fn create(&self, _: SandboxId, provision: &Provision, from: Option<SnapshotId>) -> Result<()> {
+        std::fs::create_dir_all(&provision.work_dir)?;
+        let Some(snapshot) = from else { return Ok(()) };
+        let (saved, work_dir) =
+            (std::fs::File::open(self.saved_files(snapshot)).map_err(|_| damaged())?, provision.work_dir.clone());
+        let unpack = move || tar::Archive::new(std::io::BufReader::new(saved)).unpack(work_dir);
+        Ok(tokio::task::spawn_blocking(unpack).await.map_err(std::io::Error::from)??)
+    }
+
+    async fn snapshot(&self, _: SandboxId, provision: &Provision, name: SnapshotId, max_bytes: u64) -> Result<Saved> {
+        let (mut shelf, provision) = (Shelf::create(self.folders.of_snapshot(name), max_bytes)?, provision.clone());
+        let save = move || {
+            shelf.put(WORK_DIR, |to| {
+                Ok(wakegate_agent::archive::pack(provision.work_dir.as_ref(), Path::new("."), to)?)
+            })?;
+            shelf.finish(provision)
+        };
+        tokio::task::spawn_blocking(save).await.map_err(std::io::Error::from)?
+    }
+
+    async fn check_snapshot(&self, name: SnapshotId, _: &Provision) -> Result<()> {
+        if self.saved_files(name).exists() { Ok(()) } else { Err(damaged()) }
+    }
+
+    async fn remove_snapshot(&self, name: SnapshotId) -> Result<()> {
+        Ok(self.folders.remove_snapshot(name).await?)
     }
 
     /// If the work directory is gone, the agent says so when it is told to start the command.

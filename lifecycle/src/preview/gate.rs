@@ -103,13 +103,13 @@ impl Gate {
     }
 
     pub(crate) fn revoke_link(&mut self, id: LinkId) -> Result<(), Error> {
-        self.links.remove(self.links.iter().position(|link| link.id == id).ok_or(Error::NoSuchLink)?);
+        self.links.remove(self.links.iter().position(|link| link.id == id).ok_or(Error::NotFound("link"))?);
         Ok(())
     }
 
     pub(crate) fn spend_link(&mut self, id: LinkId) -> Result<(), Error> {
         let unspent = self.links.iter_mut().find(|link| link.id == id && link.used_at.is_none());
-        unspent.ok_or(Error::NoSuchLink)?.used_at = Some(Timestamp::now());
+        unspent.ok_or(Error::NotFound("link"))?.used_at = Some(Timestamp::now());
         Ok(())
     }
 }

@@ -4,16 +4,24 @@
 //! - `wake`: the slow way in, when the door is shut or no connection is at hand.
 //! - `run`: one boot, and waiting for its ports.
 //! - `transition`: every change of state, one at a time.
+//! - `build`, `update`, `copies` and `deletion`: its first boot, a new version of it, its snapshots, and its end.
 //! - `edit`: every other change to the record.
+//! - `visit` and `jobs`: an owner's commands and file operations, and what is known of the commands.
 //! - `habits`: what the gateway has found out about each port's app.
 //! - `timers`: the idle timeout, a deeper sleep and the maximum runtime.
 
+mod build;
+mod copies;
+mod deletion;
 mod door;
 mod edit;
 mod habits;
+mod jobs;
 mod run;
 mod timers;
 mod transition;
+mod update;
+mod visit;
 mod wake;
 
 use std::sync::Arc;
@@ -23,18 +31,22 @@ use std::time::Duration;
 use arc_swap::{ArcSwap, Guard};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
-use wakegate_agent::Agent;
 use wakegate_agent::protocol::Status;
 
+pub(crate) use self::build::Order;
+pub use self::build::Phase;
 use self::door::Door;
 pub use self::door::{Lease, RunId};
 pub use self::edit::NewLink;
 pub use self::habits::{Habits, HostHabit};
+pub use self::jobs::{Job, JobLog, Logged, Outcome};
 use self::run::Run;
+pub use self::update::Update;
+pub use self::visit::Visit;
 pub use self::wake::{Connection, Unreachable};
 use crate::sandboxes::Services;
 use crate::store::Version;
-use crate::{Depth, Error, Port, Record};
+use crate::{Depth, Error, Port, Record, State};
 
 /// An owner's look at the app must not hang on an agent that has stopped answering.
 const STATUS_TIMEOUT: Duration = Duration::from_secs(1);
@@ -48,6 +60,8 @@ pub struct Sandbox {
     habits: ArcSwap<Vec<(Port, Habits)>>,
     /// The lifecycle lock. Only its holder writes the record, here and in the store.
     turn: Arc<tokio::sync::Mutex<Version>>,
+    /// Held for the whole of an update or a rollback, also while the old version still serves.
+    replacing: tokio::sync::Mutex<()>,
     held: AtomicUsize,
     /// How many wait for the lock with work that makes a page-out pointless.
     urgent: AtomicUsize,
@@ -65,6 +79,9 @@ struct Volatile {
     last_status: Option<Arc<Status>>,
     /// What the last page-out freed.
     released_bytes: Option<u64>,
+    phase: Option<Phase>,
+    /// What its jobs had used when it was last found idle.
+    job_cpu_time: Duration,
     idle_timer: Option<timers::Timer>,
     expiry_timer: Option<timers::Timer>,
 }
@@ -82,6 +99,7 @@ impl Sandbox {
             revised: Notify::new(),
             habits: ArcSwap::default(),
             turn: Arc::new(tokio::sync::Mutex::new(version)),
+            replacing: tokio::sync::Mutex::new(()),
             held: AtomicUsize::new(0),
             urgent: AtomicUsize::new(0),
             urged: Notify::new(),
@@ -109,17 +127,34 @@ impl Sandbox {
         }
     }
 
-    /// Returns the record that it replaces.
+    pub async fn until(&self, condition: impl Fn(&Record) -> bool) {
+        loop {
+            let seen = self.revision();
+            if condition(&self.record()) {
+                return;
+            }
+            self.changed_since(seen).await;
+        }
+    }
+
+    /// Returns the record that it replaces. A deletion may have begun meanwhile, and that stands.
     fn replace_record(&self, record: Record) -> Arc<Record> {
-        let old = self.record.swap(Arc::new(record));
-        self.revision.fetch_add(1, Ordering::Release);
-        self.revised.notify_waiters();
+        let record = Arc::new(record);
+        let old = self.record.rcu(|old| match (old.state, record.state) {
+            (State::Destroying, state) if state != State::Destroyed => old.clone(),
+            _ => record.clone(),
+        });
+        self.announce_revision();
         old
     }
 
-    /// The agent of the current boot.
-    pub fn agent(&self) -> Option<Agent> {
-        Some(self.run()?.instance.agent().clone())
+    fn announce_revision(&self) {
+        self.revision.fetch_add(1, Ordering::Release);
+        self.revised.notify_waiters();
+    }
+
+    fn note(&self, kind: &str, detail: serde_json::Value) {
+        self.services.events.note(&self.record(), kind, detail);
     }
 
     /// How the command is doing, or was when the sandbox fell asleep. Wakes nothing, and is not activity.

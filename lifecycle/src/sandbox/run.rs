@@ -199,6 +199,7 @@ mod tests {
             frozen: false,
             processes: 1,
             guests: 0,
+            job_cpu_time: Duration::ZERO,
             cpu_time,
             listeners,
             log_tail: String::new(),

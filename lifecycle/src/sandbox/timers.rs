@@ -11,7 +11,9 @@ use crate::state::Event;
 use crate::{Action, Class, Depth, Error, Timestamp};
 
 /// The pause before a failed sleep or destroy is tried again.
-const RETRY_AFTER: Duration = Duration::from_secs(30);
+pub(super) const RETRY_AFTER: Duration = Duration::from_secs(30);
+/// Jobs that use more than one part in this many of a CPU are at work, and not just waiting.
+const BUSY_SHARE: u32 = 50;
 
 /// Dropping it cancels the wait, but never a transition that has begun.
 pub(super) struct Timer(AbortHandle);
@@ -76,11 +78,18 @@ impl Sandbox {
         if Instant::now() < self.idle_deadline(awake_since) {
             return Ok(());
         }
-        if !self.door.shut_if_empty() {
+        if self.jobs_are_busy().await || !self.door.shut_if_empty() {
             self.door.touch();
             return Ok(());
         }
         self.apply(&mut version, Event::Owner(Action::Sleep(Depth::Frozen))).await
+    }
+
+    /// Whether they have worked since the last look. A job that ends takes its time out of the sum.
+    async fn jobs_are_busy(&self) -> bool {
+        let Some(used) = self.fresh_status().await.map(|status| status.job_cpu_time) else { return false };
+        let before = std::mem::replace(&mut self.volatile.lock().job_cpu_time, used);
+        used.checked_sub(before).unwrap_or(used) > self.record().idle_timeout / BUSY_SHARE
     }
 
     pub(super) fn start_expiry_timer(self: &Arc<Self>) {
@@ -92,10 +101,7 @@ impl Sandbox {
         let sandbox = self.clone();
         let timer = self.timer(async move {
             sleep(left).await;
-            while let Err(error) = sandbox.act(Action::Destroy).await {
-                tracing::warn!(sandbox = ?sandbox.record().id, %error, "cannot destroy an expired sandbox");
-                sleep(RETRY_AFTER).await;
-            }
+            sandbox.destroy_eventually().await;
         });
         self.volatile.lock().expiry_timer = Some(timer);
     }

@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use serde_json::json;
 use tokio::time::{Instant, sleep, timeout};
 use wakegate_agent::AgentError;
 use wakegate_agent::protocol::{ID_VARIABLE, Launch, Status};
@@ -16,7 +17,7 @@ use super::run::Run;
 use crate::backend::{Backend, BackendError, Instance, Power};
 use crate::state::{self, Effect, Event, Plan};
 use crate::store::Version;
-use crate::{Action, Depth, Env, Error, Notice, PreviewHost, Record, Rest, State, StoreError, Timestamp};
+use crate::{Action, Class, Depth, Env, Error, Notice, PreviewHost, Record, State, StoreError};
 
 /// How long an owner's sleep, park or stop lets requests in flight finish.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(3);
@@ -29,13 +30,23 @@ impl Sandbox {
     pub async fn act(self: &Arc<Self>, action: Action) -> Result<Arc<Record>, Error> {
         let sandbox = self.clone();
         self.detached(async move {
+            let destroys =
+                action == Action::Destroy || (action == Action::Stop && sandbox.record().class == Class::Ephemeral);
+            if !destroys {
+                sandbox.refuse_if_doomed()?;
+            } else if let Err(error) = sandbox.fence().await {
+                tracing::warn!(sandbox = ?sandbox.record().id, %error, "going ahead without the store");
+            }
             let mut version = match action {
                 Action::Sleep(Depth::Frozen | Depth::PagedOut) | Action::Pause | Action::Park => {
                     sandbox.turn.lock().await
                 }
                 _ => sandbox.urgent_turn().await,
             };
-            sandbox.apply(&mut version, Event::Owner(action)).await?;
+            // Once the fence is up, any check of the sandbox finishes the deletion.
+            if !destroys || sandbox.record().state != State::Destroyed {
+                sandbox.apply(&mut version, Event::Owner(action)).await?;
+            }
             if action == Action::Restart {
                 sandbox.forget_habits();
             }
@@ -45,27 +56,6 @@ impl Sandbox {
             Ok(sandbox.record.load_full())
         })
         .await
-    }
-
-    /// Registers, stores and boots a new sandbox. If that fails, nothing of it stays.
-    pub(crate) fn first_boot(self: &Arc<Self>) -> impl Future<Output = Result<(), Error>> + use<> {
-        // The lock is taken before anyone else can find the sandbox.
-        let (sandbox, turn) = (self.clone(), self.turn.clone().try_lock_owned());
-        self.services.registry.insert(self.clone());
-        self.detached(async move {
-            let mut version = turn.map_err(|_| Error::WrongState(State::Destroying))?;
-            if let Err(error) = sandbox.services.store.insert(&sandbox.record.load_full()).await {
-                sandbox.publish(sandbox.record_in(State::Destroyed), Instant::now());
-                return Err(error.into());
-            }
-            let outcome = sandbox.step(&mut version, Event::Provisioned).await;
-            if outcome.is_err()
-                && let Err(error) = sandbox.step(&mut version, Event::Owner(Action::Destroy)).await
-            {
-                tracing::error!(sandbox = ?sandbox.record().id, %error, "cannot remove a sandbox that failed to start");
-            }
-            outcome
-        })
     }
 
     /// Brings the state and the backend's facts together. Starts at once, whether or not it is awaited.
@@ -79,10 +69,7 @@ impl Sandbox {
     }
 
     pub(super) async fn apply(self: &Arc<Self>, version: &mut Version, event: Event) -> Result<(), Error> {
-        let unattached = self.record().state.power() != Power::Off && self.run().is_none();
-        if unattached && event != Event::Owner(Action::Destroy) {
-            self.reconcile(version).await?;
-        }
+        self.catch_up(version).await?;
         let before = self.record().state;
         match self.step(version, event).await {
             Ok(()) => Ok(()),
@@ -102,12 +89,33 @@ impl Sandbox {
         }
     }
 
-    async fn reconcile(self: &Arc<Self>, version: &mut Version) -> Result<(), Error> {
+    /// The record of a sandbox whose files can be copied or replaced.
+    pub(super) async fn settled(self: &Arc<Self>, version: &mut Version) -> Result<Arc<Record>, Error> {
+        self.catch_up(version).await?;
         let record = self.record.load_full();
-        let fact = match record.state {
+        if record.state.has_files() { Ok(record) } else { Err(Error::WrongState(record.state)) }
+    }
+
+    /// Does what start-up could not, if the backend was out of reach then.
+    async fn catch_up(self: &Arc<Self>, version: &mut Version) -> Result<(), Error> {
+        let record = self.record.load_full();
+        let unattached = record.state.power() != Power::Off && self.run().is_none();
+        if (unattached || record.undo.is_some()) && !record.state.is_doomed() {
+            self.reconcile(version).await?;
+        }
+        Ok(())
+    }
+
+    pub(super) async fn reconcile(self: &Arc<Self>, version: &mut Version) -> Result<(), Error> {
+        let state = self.record().state;
+        let fact = match state {
             State::Destroyed => return Ok(()),
-            State::Creating | State::Destroying => Power::Off,
-            _ => self.observe(&record).await?,
+            State::Creating => return self.give_up(version, &Error::ServerRestarted).await,
+            State::Destroying => Power::Off,
+            _ => {
+                self.undo(version).await?;
+                self.observe(&self.record.load_full()).await?
+            }
         };
         self.step(version, Event::Observed(fact)).await
     }
@@ -125,7 +133,7 @@ impl Sandbox {
         // Someone else may have started it, or a crash may have come before the command did.
         let meant_to_run = matches!(record.state, State::Running | State::Sleeping(_));
         if power == Power::On && same_boot.is_none() && meant_to_run {
-            match self.launch(record, &*instance).await {
+            match Self::launch(&*instance, self.launch_of(record)?).await {
                 Ok(()) | Err(Error::CannotStart(AgentError::Silent)) => {}
                 Err(_) => {
                     self.run_effect(record, Effect::Stop).await?;
@@ -138,7 +146,7 @@ impl Sandbox {
         Ok(power)
     }
 
-    async fn step(self: &Arc<Self>, version: &mut Version, event: Event) -> Result<(), Error> {
+    pub(super) async fn step(self: &Arc<Self>, version: &mut Version, event: Event) -> Result<(), Error> {
         let began = Instant::now();
         let before = self.record.load_full();
         let Plan { next, effects } =
@@ -195,7 +203,7 @@ impl Sandbox {
         }
 
         match (next, event) {
-            (State::Destroyed, _) => store.delete(before.id).await?,
+            (State::Destroyed, _) => store.finish_deletion(before.id).await?,
             (State::Running, Event::Traffic) => self.save_soon(),
             (State::Running, _) => store.update(&after, version).await?,
             _ if pages_out && self.volatile.lock().released_bytes.is_some() => {
@@ -205,25 +213,39 @@ impl Sandbox {
             }
             _ => {}
         }
+        let reached = after.state;
         self.publish(after, began);
+        self.note_step(event, reached);
         Ok(())
     }
 
-    async fn run_effect(&self, record: &Record, effect: Effect) -> Result<(), Error> {
+    /// In Temps' words, where it has one.
+    fn note_step(&self, event: Event, reached: State) {
+        let kind = match (reached, event) {
+            (State::Running, Event::Provisioned) => "ready",
+            (State::Running, Event::Traffic) => "woken",
+            (State::Running, Event::Owner(Action::Restart)) => "restarted",
+            (State::Running, _) => "resumed",
+            (State::Sleeping(_) | State::Parked(_), _) => "stopped",
+            (other, _) => other.name(),
+        };
+        let detail = match reached {
+            State::Failed => {
+                json!({ "reason": self.record().recipe.failure.as_deref().unwrap_or("its processes were lost") })
+            }
+            _ => reached.depth().map(|depth| json!({ "state": reached.name(), "depth": depth.as_str() })).into(),
+        };
+        self.note(kind, detail);
+    }
+
+    pub(super) async fn run_effect(&self, record: &Record, effect: Effect) -> Result<(), Error> {
         let backend = self.backend()?;
         let current = || self.run().ok_or(Error::WrongState(record.state));
         match effect {
-            Effect::Create => backend.create(record.id, &record.provision).await?,
-            Effect::Boot => {
-                let instance = backend.boot(record.id, &record.provision, &self.launch_of(record)?).await?;
-                if let Err(error) = self.launch(record, &*instance).await {
-                    backend.stop(record.id, Duration::ZERO).await?;
-                    return Err(error);
-                }
-                self.attach(Some(Run::new(self.door.new_run(), instance)));
-            }
+            Effect::Boot => drop(self.boot(record, false).await?),
             Effect::Freeze => {
                 let run = current()?;
+                self.copy_jobs_out().await;
                 run.fall_asleep();
                 run.instance.freeze().await?;
             }
@@ -237,6 +259,7 @@ impl Sandbox {
             }
             Effect::Thaw => current()?.instance.thaw().await?,
             Effect::Stop => {
+                self.copy_jobs_out().await;
                 let status = self.app_status().await;
                 self.volatile.lock().last_status = status.map(|status| Arc::new(Status::clone(&status).stopped()));
                 self.attach(None);
@@ -250,14 +273,14 @@ impl Sandbox {
         Ok(())
     }
 
-    async fn launch(&self, record: &Record, instance: &dyn Instance) -> Result<(), Error> {
+    pub(super) async fn launch(instance: &dyn Instance, launch: Launch) -> Result<(), Error> {
         let agent = instance.agent();
         timeout(AGENT_START_TIMEOUT, agent.listening()).await.map_err(|_| Error::CannotStart(AgentError::Gone))?;
-        agent.start(self.launch_of(record)?).await.map_err(Error::CannotStart)
+        agent.start(launch).await.map_err(Error::CannotStart)
     }
 
     /// The environment goes straight to the agent, so the engine never stores it.
-    fn launch_of(&self, record: &Record) -> Result<Launch, Error> {
+    pub(super) fn launch_of(&self, record: &Record) -> Result<Launch, Error> {
         let settings = &self.services.settings;
         let mut own = BTreeMap::from([(ID_VARIABLE.to_owned(), record.id.to_string())]);
         for &port in &record.ports {
@@ -268,51 +291,41 @@ impl Sandbox {
             env: Env::open(self.services.verifier.keys(), record.id, &record.env)?.with(own),
             restart_on_failure: settings.restart_on_failure,
             stop_grace: settings.stop_grace,
+            work_dir: record.provision.work_dir.clone(),
+            confined: !self.backend()?.isolates(),
+            held: false,
         })
     }
 
-    fn record_in(&self, state: State) -> Record {
-        let record = Record::clone(&self.record());
-        let woke = state == State::Running && record.state.depth().is_some();
-        let awake_until = record.awake_until.filter(|_| state == State::Running);
-        let rest = record.rest.unwrap_or(Rest { since: Timestamp::now(), keeps_processes: true });
-        Record {
-            state,
-            rest: state.depth().map(|_| rest),
-            awake_until,
-            wakes: record.wakes.saturating_add(woke.into()),
-            updated_at: Timestamp::now(),
-            ..record
-        }
+    pub(super) fn record_in(&self, state: State) -> Record {
+        Record::clone(&self.record()).moved_to(state)
     }
 
     /// Makes a new state the one that requests and the API see.
-    fn publish(self: &Arc<Self>, record: Record, began: Instant) {
+    pub(super) fn publish(self: &Arc<Self>, record: Record, began: Instant) {
         let (id, to) = (record.id, record.state);
         let from = self.replace_record(record).state;
         self.volatile.lock().idle_timer = None;
         match to {
             State::Running => self.reopen_if_running(),
-            State::Destroyed => {
-                self.volatile.lock().expiry_timer = None;
-                self.services.registry.remove(id);
-            }
+            State::Destroyed => self.unregister(),
             _ => {}
         }
         self.services.sleepers.note(self);
         self.services.announce(Notice::Changed { id, from, to, took: began.elapsed() });
     }
 
-    fn reopen_if_running(self: &Arc<Self>) {
+    pub(super) fn reopen_if_running(self: &Arc<Self>) {
         if let Some(run) = self.run().filter(|_| self.record().state == State::Running && !self.is_awake()) {
             run.wake_up();
             self.door.open(run.id);
             self.start_idle_timer();
+            self.announce_revision();
         }
     }
 
     /// Changes the boot behind the door, which stays shut until a state is published or confirmed.
-    fn attach(&self, run: Option<Arc<Run>>) {
+    pub(super) fn attach(&self, run: Option<Arc<Run>>) {
         self.door.shut();
         if let Some(old) = std::mem::replace(&mut self.volatile.lock().run, run) {
             old.fall_asleep();
@@ -320,7 +333,7 @@ impl Sandbox {
     }
 
     /// Polls, so that the end of a request need not look for anyone to notify.
-    async fn drain(&self) {
+    pub(super) async fn drain(&self) {
         let deadline = Instant::now() + DRAIN_TIMEOUT;
         while !self.door.is_empty() && Instant::now() < deadline {
             sleep(Duration::from_millis(1)).await;
@@ -342,7 +355,7 @@ impl Sandbox {
         });
     }
 
-    fn backend(&self) -> Result<&dyn Backend, Error> {
+    pub(super) fn backend(&self) -> Result<&dyn Backend, Error> {
         self.services.backend(&self.record().backend)
     }
 }

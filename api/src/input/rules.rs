@@ -3,30 +3,42 @@
 use std::net::IpAddr;
 
 use ipnet::IpNet;
+use schemars::JsonSchema;
 use serde::Serialize;
 use wakegate_lifecycle::{Access, HostHeader, PathPattern, PreviewRules, Record};
 
+use super::{Field, Fields, Kind, TEXTS, optional};
 use crate::error::ApiError;
-use crate::fields::Fields;
+
+pub(crate) const ACCESS: Kind = Kind::Word(&["public", "password", "links"]);
 
 /// The fields that are spelled alike in both calls.
-pub(crate) const SHARED_FIELDS: [&str; 5] =
-    ["public_paths", "embed_origins", "no_wake_paths", "no_wake_agents", "host_header"];
+pub(crate) const SHARED_FIELDS: &[Field] = &[
+    optional("public_paths", TEXTS, "Paths that need no credentials: /hook, or /hooks/*"),
+    optional("embed_origins", TEXTS, "Origins that may frame the previews"),
+    optional("no_wake_paths", TEXTS, "Paths that wake nothing"),
+    optional("no_wake_agents", TEXTS, "Parts of a user agent that wake nothing"),
+    optional("host_header", Kind::Word(&["auto", "public", "localhost"]), "The name that the app sees"),
+];
 
 /// Every request is checked against these lists.
 const MAX_ITEMS: usize = 50;
 const MAX_ITEM_BYTES: usize = 255;
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 pub(crate) struct RulesView {
     preview_access: &'static str,
     #[serde(skip_serializing_if = "Option::is_none")]
     preview_password_hint: Option<String>,
+    #[schemars(with = "Vec<String>")]
     preview_allowed_cidrs: Vec<IpNet>,
+    #[schemars(with = "Vec<String>")]
     public_paths: Vec<PathPattern>,
     embed_origins: Vec<String>,
+    #[schemars(with = "Vec<String>")]
     no_wake_paths: Vec<PathPattern>,
     no_wake_agents: Vec<String>,
+    #[schemars(with = "String")]
     host_header: HostHeader,
 }
 

@@ -5,19 +5,22 @@
 
 use std::fmt::Display;
 use std::ops::RangeInclusive;
+use std::sync::Arc;
 
-use axum::body::Bytes;
 use axum::extract::{FromRequest, Request};
-use axum::http::StatusCode;
+use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 use wakegate_auth::Password;
 
+use super::Field;
 use crate::error::{ApiError, Code};
+use crate::route::Terms;
 
 /// The most of an unknown key that an error repeats.
 const MAX_QUOTED_CHARS: usize = 64;
 
+#[derive(Default, Serialize)]
 pub(crate) struct Fields(Map<String, Value>);
 
 impl Fields {
@@ -44,15 +47,27 @@ impl Fields {
     }
 
     /// Refuses any other key, so that a mistyped `preview_password` cannot publish a preview.
-    pub(crate) fn allow_only(&self, known: &[&str]) -> Result<(), ApiError> {
-        let Some(unknown) = self.0.keys().find(|key| !known.contains(&key.as_str())) else { return Ok(()) };
+    pub(super) fn allow_only(&self, prefix: &str, known: &[Field]) -> Result<(), ApiError> {
+        let known = Vec::from_iter(known.iter().map(|field| format!("{prefix}{}", field.name)));
+        let Some(unknown) = self.0.keys().find(|key| !known.contains(key)) else { return Ok(()) };
         let unknown: String = unknown.chars().take(MAX_QUOTED_CHARS).collect();
         let likeness = |name: &str| {
             let (name, typed) = (name.to_lowercase(), unknown.to_lowercase());
             strsim::sorensen_dice(&name, &typed) + strsim::normalized_damerau_levenshtein(&name, &typed)
         };
-        let nearest = known.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b))).unwrap_or(&"");
-        Err(ApiError::field(&unknown, format_args!("unknown field; the nearest is {nearest}")))
+        Err(match known.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b))) {
+            Some(nearest) => ApiError::field(&unknown, format_args!("unknown field; the nearest is {nearest}")),
+            None => ApiError::field(&unknown, "unknown field; this call takes none"),
+        })
+    }
+
+    /// Refuses what has not been taken, so that no field is ever ignored.
+    pub(crate) fn refuse_rest(&self, reason: &str) -> Result<(), ApiError> {
+        self.0.keys().find(|name| self.has(name)).map_or(Ok(()), |name| Err(ApiError::field(name, reason)))
+    }
+
+    pub(crate) fn has(&self, name: &str) -> bool {
+        self.0.get(name).is_some_and(|value| !value.is_null())
     }
 
     /// `None` if the field is absent or null. `expected` completes "must be ...".
@@ -99,19 +114,32 @@ impl Fields {
     }
 
     /// The fields of an object inside this one, named `outer.inner`.
-    pub(crate) fn take_object(&mut self, name: &str) -> Result<Self, ApiError> {
-        let inner: Map<String, Value> = self.take(name, "an object")?.unwrap_or_default();
-        Ok(Self(inner.into_iter().map(|(key, value)| (format!("{name}.{key}"), value)).collect()))
+    pub(crate) fn take_object(&mut self, name: &str, known: &[Field]) -> Result<Self, ApiError> {
+        Self::nested(name, self.take(name, "an object")?.unwrap_or_default(), known)
+    }
+
+    pub(crate) fn nested(name: &str, inner: Map<String, Value>, known: &[Field]) -> Result<Self, ApiError> {
+        let fields = Self(inner.into_iter().map(|(key, value)| (format!("{name}.{key}"), value)).collect());
+        fields.allow_only(&format!("{name}."), known).map(|()| fields)
     }
 }
 
+/// Only the fields that the route declares.
 impl<S: Send + Sync> FromRequest<S> for Fields {
     type Rejection = ApiError;
 
-    async fn from_request(request: Request, state: &S) -> Result<Self, ApiError> {
-        Self::parse(&Bytes::from_request(request, state).await.map_err(|rejection| match rejection.status() {
-            StatusCode::PAYLOAD_TOO_LARGE => ApiError::new(Code::TooLarge, "the body is larger than 1 MiB"),
-            _ => ApiError::new(Code::Invalid, "the body did not arrive whole"),
-        })?)
+    async fn from_request(request: Request, _: &S) -> Result<Self, ApiError> {
+        let terms = request.extensions().get::<Arc<Terms>>().cloned();
+        let terms = terms.ok_or_else(|| ApiError::new(Code::Internal, "this route declares no fields"))?;
+        let (mut stream, mut body) = (request.into_body().into_data_stream(), Vec::new());
+        while let Some(bytes) = super::next_bytes(&mut stream).await? {
+            if body.len() + bytes.len() > terms.max_json_bytes {
+                let limit = terms.max_json_bytes >> 20;
+                return Err(ApiError::new(Code::TooLarge, format_args!("the body is larger than {limit} MiB")));
+            }
+            body.extend_from_slice(&bytes);
+        }
+        let fields = Self::parse(&body)?;
+        fields.allow_only("", &terms.fields).map(|()| fields)
     }
 }

@@ -1,3 +1,6 @@
+mod files;
+mod jobs;
+
 use std::fs::OpenOptions;
 use std::io;
 use std::net::SocketAddr;
@@ -11,7 +14,9 @@ use tokio::io::AsyncReadExt;
 use tokio::net::UnixStream;
 use tokio::time::{sleep, timeout};
 
-use crate::protocol::{self, Envelope, Launch, Reply, Request, Status};
+pub use self::files::Transfer;
+pub use self::jobs::{Chunk, Heard, JobOutput};
+use crate::protocol::{self, Envelope, FileError, Launch, Reply, Request, Status};
 
 /// An agent answers in well under a millisecond; this only ends the wait for one that is frozen or hostile.
 const REPLY_TIMEOUT: Duration = Duration::from_secs(10);
@@ -33,6 +38,12 @@ pub enum AgentError {
     Silent,
     #[error("{0}")]
     Refused(String),
+    #[error("the sandbox has no such command")]
+    NoSuchJob,
+    #[error("the command's standard input is not open")]
+    InputClosed,
+    #[error(transparent)]
+    File(FileError),
     #[error("the sandbox's agent gave an answer that does not fit the question")]
     Confused,
     #[error("cannot talk to the sandbox's agent: {0}")]
@@ -65,9 +76,8 @@ impl Agent {
         }
     }
 
-    /// The command's output. It ends when the command is over for good, or the agent is.
-    pub async fn follow(&self) -> Result<UnixStream, AgentError> {
-        self.order(Request::Follow).await
+    pub async fn release(&self) -> Result<(), AgentError> {
+        self.order(Request::Release).await.map(drop)
     }
 
     pub async fn freeze(&self) -> Result<(), AgentError> {
@@ -118,11 +128,16 @@ impl Agent {
             protocol::write_frame(&mut stream, &Envelope { version: protocol::VERSION, request }).await?;
             io::Result::Ok((protocol::read_frame(&mut stream, protocol::MAX_REPLY_BYTES).await?, stream))
         };
-        match timeout(REPLY_TIMEOUT, exchange).await.map_err(|_| AgentError::Silent)?? {
-            (Reply::Failed(reason), _) => {
-                Err(AgentError::Refused(reason.chars().filter(|c| !c.is_control()).take(MAX_REASON_CHARS).collect()))
-            }
-            answer => Ok(answer),
+        let (reply, stream) = timeout(REPLY_TIMEOUT, exchange).await.map_err(|_| AgentError::Silent)??;
+        Ok((Self::checked(reply)?, stream))
+    }
+
+    fn checked(reply: Reply) -> Result<Reply, AgentError> {
+        match reply {
+            Reply::Failed(reason) => Err(AgentError::Refused(printable(&reason))),
+            Reply::NoSuchJob => Err(AgentError::NoSuchJob),
+            Reply::InputClosed => Err(AgentError::InputClosed),
+            reply => Ok(reply),
         }
     }
 
@@ -135,6 +150,10 @@ impl Agent {
         }
         UnixStream::connect(format!("/proc/self/fd/{}", entry.as_raw_fd())).await
     }
+}
+
+fn printable(reason: &str) -> String {
+    reason.chars().filter(|c| !c.is_control()).take(MAX_REASON_CHARS).collect()
 }
 
 impl From<io::Error> for AgentError {

@@ -1,5 +1,9 @@
 //! The records of sandboxes, in an embedded SQLite database. No request waits for it.
 
+mod deletions;
+mod jobs;
+mod snapshots;
+
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,23 +12,30 @@ use futures_util::TryStreamExt;
 use sqlx::migrate::{MigrateError, Migration, MigrationType, Migrator};
 use sqlx::query::Query;
 use sqlx::sqlite::{SqliteArguments, SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, SqliteRow};
-use sqlx::{ConnectOptions, QueryBuilder, Row, SqlSafeStr, Sqlite, SqlitePool};
+use sqlx::{ConnectOptions, Row, SqlSafeStr, Sqlite, SqlitePool};
 use wakegate_auth::{Keys, PasswordHash, Sealed};
 
-use crate::{Access, Class, Depth, Gate, Record, Rest, SandboxId, State, Timestamp};
+pub use self::deletions::Receipt;
+pub(crate) use self::jobs::JobRow;
+use crate::{Access, Account, Class, Depth, Error, Gate, Owner, Record, Rest, SandboxId, State, Timestamp};
 
 /// In order. Add to the end, and never edit one that was released.
 const MIGRATIONS: &[(&str, &str)] = &[
-    ("sandboxes", include_str!("../migrations/0001_sandboxes.sql")),
-    ("rest", include_str!("../migrations/0002_rest.sql")),
+    ("sandboxes", include_str!("../../migrations/0001_sandboxes.sql")),
+    ("rest", include_str!("../../migrations/0002_rest.sql")),
+    ("accounts", include_str!("../../migrations/0003_accounts.sql")),
 ];
-
-/// The admin token's account.
-const ACCOUNT: &str = "admin";
 
 #[derive(Clone)]
 pub struct Store {
-    pool: SqlitePool,
+    pub(crate) pool: SqlitePool,
+}
+
+/// What no other sandbox of the account may have.
+#[derive(Default)]
+pub(crate) struct Claims {
+    pub(crate) name: Option<String>,
+    pub(crate) retry: Option<String>,
 }
 
 /// The version of a row that its holder last read or wrote.
@@ -88,28 +99,25 @@ impl Store {
         Ok(())
     }
 
-    pub(crate) async fn insert(&self, record: &Record) -> Result<(), StoreError> {
+    pub(crate) async fn insert(&self, record: &Record, claims: &Claims) -> Result<(), Error> {
         let query = sqlx::query(
             "INSERT INTO sandboxes (id, version, state, depth, wakes, awake_until, ports, links, rules, access,
                  password_hash, password_hint, updated_at, asleep_since, keeps_processes,
-                 account, name, class, backend, image, idle_timeout_ms, created_at, limits, provision, env)
+                 image, idle_timeout_ms, limits, provision, env, labels, labels_revision, recipe, undo,
+                 account, project, name, class, backend, created_at, name_claim, retry_claim)
              VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, $18, $19, $20,
-                 $21, $22, $23, $24, $25)",
+                 $21, $22, $23, $24, $25, $26, $27, $28, $29, $30, $31, $32)",
         );
-        bind_changing(query, record, Version::FIRST)
-            .bind(ACCOUNT)
+        let query = bind_changing(query, record, Version::FIRST)
+            .bind(record.owner.account.to_string())
+            .bind(record.owner.project_number())
             .bind(&record.name)
             .bind(record.class.as_str())
             .bind(&record.backend)
-            .bind(&record.image)
-            .bind(i64::try_from(record.idle_timeout.as_millis()).unwrap_or(i64::MAX))
             .bind(record.created_at.0)
-            .bind(json(&record.limits))
-            .bind(json(&*record.provision))
-            .bind(&record.env.0)
-            .execute(&self.pool)
-            .await?;
-        Ok(())
+            .bind(&claims.name)
+            .bind(&claims.retry);
+        query.execute(&self.pool).await.map(drop).map_err(Error::taken("a sandbox"))
     }
 
     /// Compare-and-set: writes only over `version`, and then advances it.
@@ -117,7 +125,9 @@ impl Store {
         let query = sqlx::query(
             "UPDATE sandboxes SET state = $3, depth = $4, wakes = $5, awake_until = $6, ports = $7, links = $8,
                  rules = $9, access = $10, password_hash = $11, password_hint = $12, updated_at = $13,
-                 asleep_since = $14, keeps_processes = $15, version = version + 1
+                 asleep_since = $14, keeps_processes = $15, image = $16, idle_timeout_ms = $17, limits = $18,
+                 provision = $19, env = $20, labels = $21, labels_revision = $22, recipe = $23, undo = $24,
+                 version = version + 1
              WHERE id = $1 AND version = $2",
         );
         if bind_changing(query, record, *version).execute(&self.pool).await?.rows_affected() == 0 {
@@ -127,23 +137,20 @@ impl Store {
         Ok(())
     }
 
-    pub(crate) async fn delete(&self, id: SandboxId) -> Result<(), StoreError> {
-        sqlx::query("DELETE FROM sandboxes WHERE id = $1").bind(id.to_string()).execute(&self.pool).await?;
-        Ok(())
+    pub(crate) async fn named(&self, account: &Account, name: &str) -> Result<Vec<SandboxId>, StoreError> {
+        let query = sqlx::query_scalar("SELECT id FROM sandboxes WHERE account = $1 AND name = $2");
+        let ids: Vec<String> = query.bind(account.to_string()).bind(name).fetch_all(&self.pool).await?;
+        Ok(ids.iter().filter_map(|id| SandboxId::parse(id)).collect())
     }
 
-    /// One page of ids, newest first.
-    pub(crate) async fn page(&self, class: Option<Class>, skip: u64, take: u32) -> Result<Vec<SandboxId>, StoreError> {
-        let mut query = QueryBuilder::<Sqlite>::new("SELECT id FROM sandboxes WHERE account = ");
-        query.push_bind(ACCOUNT);
-        // No index would serve a condition that may be switched off.
-        if let Some(class) = class {
-            query.push(" AND class = ").push_bind(class.as_str());
-        }
-        query.push(" ORDER BY created_at DESC, id DESC LIMIT ").push_bind(i64::from(take));
-        query.push(" OFFSET ").push_bind(i64::try_from(skip).unwrap_or(i64::MAX));
-        let ids: Vec<String> = query.build_query_scalar().fetch_all(&self.pool).await?;
-        Ok(ids.iter().filter_map(|id| SandboxId::parse(id)).collect())
+    pub(crate) async fn holder_of_retry(
+        &self,
+        account: &Account,
+        claim: &str,
+    ) -> Result<Option<SandboxId>, StoreError> {
+        let query = sqlx::query_scalar("SELECT id FROM sandboxes WHERE account = $1 AND retry_claim = $2");
+        let id: Option<String> = query.bind(account.to_string()).bind(claim).fetch_optional(&self.pool).await?;
+        Ok(id.as_deref().and_then(SandboxId::parse))
     }
 }
 
@@ -160,7 +167,7 @@ fn migrator(steps: &[(&'static str, &'static str)]) -> Migrator {
 
 type Statement<'q> = Query<'q, Sqlite, SqliteArguments>;
 
-/// Binds `$1` to `$15`: the id and the version, then the columns that change in a sandbox's life.
+/// Binds `$1` to `$24`: the id and the version, then the columns that change in a sandbox's life.
 fn bind_changing<'q>(query: Statement<'q>, record: &Record, version: Version) -> Statement<'q> {
     let password = record.gate.password.as_deref();
     query
@@ -179,6 +186,19 @@ fn bind_changing<'q>(query: Statement<'q>, record: &Record, version: Version) ->
         .bind(record.updated_at.0)
         .bind(record.rest.map(|rest| rest.since.0))
         .bind(record.rest.is_some_and(|rest| rest.keeps_processes))
+        .bind(record.image.clone())
+        .bind(i64::try_from(record.idle_timeout.as_millis()).unwrap_or(i64::MAX))
+        .bind(json(&record.limits))
+        .bind(json(&*record.provision))
+        .bind(record.env.0.clone())
+        .bind(json(&record.labels))
+        .bind(i64::from(record.labels_revision))
+        .bind(json(&*record.recipe))
+        .bind(json(&record.undo))
+}
+
+pub(crate) fn from_json<T: serde::de::DeserializeOwned>(text: &str) -> sqlx::Result<T> {
+    serde_json::from_str(text).map_err(|error| sqlx::Error::Decode(error.into()))
 }
 
 fn json(value: &impl serde::Serialize) -> String {
@@ -200,7 +220,15 @@ fn read(row: &SqliteRow) -> Result<(Record, Version), StoreError> {
         (row.try_get::<Option<i64>, _>("asleep_since")?, row.try_get("keeps_processes")?);
     let record = Record {
         id: SandboxId::parse(id).ok_or_else(|| damaged("id"))?,
+        owner: Owner::stored(row.try_get("account")?, row.try_get("project")?),
         name: row.try_get("name")?,
+        labels: serde_json::from_str(text("labels")?).map_err(|_| damaged("labels"))?,
+        labels_revision: row
+            .try_get::<i64, _>("labels_revision")?
+            .try_into()
+            .map_err(|_| damaged("labels_revision"))?,
+        recipe: Arc::new(serde_json::from_str(text("recipe")?).map_err(|_| damaged("recipe"))?),
+        undo: serde_json::from_str(text("undo")?).map_err(|_| damaged("undo"))?,
         class: Class::parse(text("class")?).ok_or_else(|| damaged("class"))?,
         backend: row.try_get("backend")?,
         image: row.try_get("image")?,
@@ -234,6 +262,11 @@ mod tests {
         Record {
             id: SandboxId::generate(),
             name: "'; DROP TABLE sandboxes; --".into(),
+            owner: Owner::stored("team".into(), Some(7)),
+            labels: [("a".into(), "b".into())].into(),
+            labels_revision: 2,
+            recipe: Arc::new(crate::Recipe { setup: Some(vec!["make".into()]), ..Default::default() }),
+            undo: Some(crate::record::Undo { files: Some(crate::SnapshotId::generate()) }),
             class: Class::Workspace,
             backend: "docker".into(),
             image: Some("node:26".into()),
@@ -277,7 +310,7 @@ mod tests {
         let (folder, keys) = (tempfile::tempdir().unwrap(), Keys::new(&ServerSecret::generate()));
         let store = Store::open(&folder.path().join("db"), &keys).await.unwrap();
         let record = record();
-        store.insert(&record).await.unwrap();
+        store.insert(&record, &Claims::default()).await.unwrap();
 
         let (loaded, mut version) = only_row(&store).await;
         assert_eq!((loaded.id, format!("{loaded:?}")), (record.id, format!("{record:?}")));
@@ -302,7 +335,7 @@ mod tests {
         old.close().await;
 
         let (loaded, _) = only_row(&Store::open(&path, &keys).await.unwrap()).await;
-        assert_eq!(loaded.state, State::Sleeping(Depth::Frozen));
+        assert_eq!((loaded.state, &loaded.owner), (State::Sleeping(Depth::Frozen), &Owner::admin()));
         assert_eq!(loaded.rest, Some(Rest { since: Timestamp(6), keeps_processes: true }));
     }
 

@@ -2,7 +2,10 @@
 //!
 //! A connection carries one [`Request`] and one [`Reply`], each a length and then JSON. Some requests turn the
 //! connection into a byte stream afterwards. A running sandbox keeps its agent through an upgrade of the gateway, so
-//! fields may be added with a default, and anything else needs a new [`VERSION`].
+//! requests may be added, and fields with a default. Anything else needs a new [`VERSION`].
+
+mod files;
+mod jobs;
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
@@ -13,6 +16,9 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
+pub use self::files::*;
+pub use self::jobs::*;
+
 pub const VERSION: u32 = 1;
 
 /// The socket's name, in the folder that the agent is started with.
@@ -20,6 +26,12 @@ pub const SOCKET_NAME: &str = "agent.sock";
 
 /// The variable that names the sandbox to its command, and so marks the command's processes.
 pub const ID_VARIABLE: &str = "WAKEGATE_SANDBOX_ID";
+
+/// Marks the processes of jobs, which a boot does not bring back.
+pub const JOB_VARIABLE: &str = "WAKEGATE_JOB";
+
+/// The file beside a seeded source that names what the source brought.
+pub const SOURCE_LIST: &str = ".wakegate-source";
 
 /// Holds a [`Launch`] as large as the API's largest body.
 pub const MAX_REQUEST_BYTES: u32 = 4 << 20;
@@ -41,8 +53,36 @@ pub enum Request {
     Status,
     /// Relays the connection to an address, as seen from inside the sandbox.
     Connect(SocketAddr),
-    /// Streams the command's output, from the oldest that is kept, until the command is over for good.
-    Follow,
+    /// Starts the command that a [`Launch`] has held back.
+    Release,
+    /// Starts a job, unless it is running. Its output follows the reply, as [`Piece`]s.
+    Run {
+        job: JobId,
+        spec: JobSpec,
+    },
+    Jobs,
+    Output {
+        job: JobId,
+        from: u64,
+        follow: bool,
+    },
+    /// The bytes follow a first reply, and a second one says how it went.
+    Feed {
+        job: JobId,
+        offset: Option<u64>,
+        length: usize,
+        close: bool,
+    },
+    Signal {
+        job: JobId,
+        signal: i32,
+    },
+    Resize {
+        job: JobId,
+        size: WindowSize,
+    },
+    /// Turns the connection over to a [`FileRequest`].
+    Files,
     /// Stops the agent's descendants by signal, for backends that have no cgroup to freeze.
     Freeze,
     Thaw,
@@ -59,6 +99,13 @@ pub enum Reply {
     Status(Status),
     /// Nothing accepts connections at the address of a `Connect`.
     NotListening,
+    Started {
+        existed: bool,
+    },
+    Jobs(Vec<(JobId, Progress)>),
+    Fed(u64),
+    NoSuchJob,
+    InputClosed,
     Failed(String),
 }
 
@@ -72,6 +119,15 @@ pub struct Launch {
     pub restart_on_failure: bool,
     /// The grace of a stop that comes as SIGTERM.
     pub stop_grace: Duration,
+    /// Where jobs run, and where relative paths start.
+    #[serde(default)]
+    pub work_dir: String,
+    /// Whether file operations must stay inside `work_dir`.
+    #[serde(default)]
+    pub confined: bool,
+    /// Whether the command waits for a `Release`, so that its files can be put in place first.
+    #[serde(default)]
+    pub held: bool,
 }
 
 /// A command with the settings that an image gives it.
@@ -84,6 +140,9 @@ pub struct Program {
     pub user: Option<String>,
     /// A folder that is handed to `user` if root still owns it.
     pub claim: Option<String>,
+    /// Another path for the work directory, made as a symlink where the image has nothing.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub alias: Option<String>,
     /// A name or number. None means SIGTERM.
     pub stop_signal: Option<String>,
 }
@@ -97,9 +156,12 @@ pub struct Status {
     pub processes: usize,
     /// The CPU time that they have used.
     pub cpu_time: Duration,
-    /// How many processes were started from outside, as by `docker exec`. A boot would not bring those back.
+    /// How many processes were started by a job or from outside, as by `docker exec`. A boot would not bring those back.
     #[serde(default)]
     pub guests: usize,
+    /// The part of `cpu_time` that the living processes of jobs have used.
+    #[serde(default)]
+    pub job_cpu_time: Duration,
     pub listeners: Vec<Listener>,
     pub log_tail: String,
 }
@@ -161,10 +223,14 @@ impl fmt::Display for CommandState {
     }
 }
 
-pub async fn write_frame(stream: &mut (impl AsyncWrite + Unpin), message: &impl Serialize) -> io::Result<()> {
+pub fn encode_frame(message: &impl Serialize) -> io::Result<Vec<u8>> {
     let json = serde_json::to_vec(message)?;
     let length = u32::try_from(json.len()).map_err(io::Error::other)?;
-    stream.write_all(&[&length.to_be_bytes(), json.as_slice()].concat()).await
+    Ok([&length.to_be_bytes(), json.as_slice()].concat())
+}
+
+pub async fn write_frame(stream: &mut (impl AsyncWrite + Unpin), message: &impl Serialize) -> io::Result<()> {
+    stream.write_all(&encode_frame(message)?).await
 }
 
 /// Reads one frame and not a byte more, since a byte stream may follow it.

@@ -1,0 +1,288 @@
+//! `create` and `up`.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use clap::Args;
+use indicatif::{HumanBytes, ProgressBar};
+use reqwest::Method;
+use serde_json::{Value, json};
+use tokio::task::JoinHandle;
+
+use super::copy::{self, Selection};
+use super::exec::{self, Destination};
+use crate::access::Repository;
+use crate::client::{Client, Refusal, path_of};
+use crate::print::{cell, spinner};
+
+const LOOK_EVERY: Duration = Duration::from_millis(100);
+
+#[derive(Args)]
+pub struct Create {
+    /// [default: the id]
+    #[arg(long)]
+    name: Option<String>,
+    /// Return as soon as the sandbox is stored
+    #[arg(long)]
+    no_wait: bool,
+    #[command(flatten)]
+    settings: Settings,
+}
+
+#[derive(Args)]
+#[command(
+    after_help = "On an update, what is not given stays as it is, and --env and --label replace all of their kind."
+)]
+pub struct Up {
+    #[arg(long)]
+    name: String,
+    #[command(flatten)]
+    settings: Settings,
+}
+
+#[derive(Args)]
+struct Settings {
+    /// A Docker image. On an update its tag is looked up again
+    #[arg(long)]
+    image: Option<String>,
+    /// Send this folder as the source, without .git and what .gitignore names
+    #[arg(long, value_name = "FOLDER", conflicts_with_all = ["git", "revision", "tarball"])]
+    dir: Option<PathBuf>,
+    #[command(flatten)]
+    repository: Repository,
+    /// Fetch only this many commits
+    #[arg(long)]
+    depth: Option<u32>,
+    /// A tar or a gzipped tar, as the source
+    #[arg(long, value_name = "URL", conflicts_with_all = ["git", "revision"])]
+    tarball: Option<String>,
+    /// A shell line that runs once the source is in place, such as "npm ci"
+    #[arg(long, value_name = "LINE")]
+    setup: Option<String>,
+    /// Give this port a link
+    #[arg(short, long = "port", value_name = "N", value_delimiter = ',')]
+    ports: Option<Vec<u16>>,
+    /// The previews' password, of 8 to 256 characters. Without one, anyone who has the link gets in
+    #[arg(long, env = "WAKEGATE_PREVIEW_PASSWORD", hide_env_values = true)]
+    password: Option<String>,
+    #[command(flatten)]
+    env: exec::Variables,
+    #[arg(short, long = "label", value_name = "KEY=VALUE", value_parser = pair)]
+    labels: Option<Vec<(String, String)>>,
+    /// Sleep after this long without activity
+    #[arg(long, value_name = "SECONDS")]
+    idle: Option<u64>,
+    #[arg(long)]
+    cpus: Option<f64>,
+    #[arg(long, value_name = "MB")]
+    memory: Option<u32>,
+    /// The project that it is in, whose repository is the default source
+    #[arg(long)]
+    project: Option<String>,
+    /// At creation: start from this snapshot, instead of an image
+    #[arg(long, value_name = "ID")]
+    from_snapshot: Option<String>,
+    /// At creation: docker or process
+    #[arg(long)]
+    backend: Option<String>,
+    /// At creation: park it when idle, and delete it on `stop` or by age
+    #[arg(long)]
+    ephemeral: bool,
+    /// At creation: take a snapshot before the command first starts
+    #[arg(long)]
+    checkpoint: bool,
+    /// The supervised command, after --
+    #[arg(last = true, value_name = "CMD")]
+    command: Option<Vec<String>>,
+}
+
+/// Shows the steps of a creation or an update, and the setup's output.
+struct Watcher<'a> {
+    client: &'a Client,
+    spinner: ProgressBar,
+    step: String,
+    setup: Option<JoinHandle<()>>,
+}
+
+fn pair(text: &str) -> Result<(String, String), &'static str> {
+    text.split_once('=').map(|(key, value)| (key.to_owned(), value.to_owned())).ok_or("must be KEY=VALUE")
+}
+
+impl Create {
+    pub(super) async fn run(self, client: &Client) -> Result<Value> {
+        let project = client.project(self.settings.project.as_deref()).await?;
+        let body = self.settings.for_creation(self.settings.changeable(client).await?, self.name, project);
+        let begun = client.call(Method::POST, "/v1/sandboxes", body).await?;
+        if self.no_wait { Ok(begun) } else { Watcher::new(client).until_created(&path_of(&begun["sandbox"])).await }
+    }
+}
+
+impl Up {
+    pub(super) async fn run(self, client: &Client) -> Result<Value> {
+        let project = client.project(self.settings.project.as_deref()).await?;
+        let mut changes = self.settings.changeable(client).await?;
+        let mut may_race = true;
+        loop {
+            let Some(existing) = client.sandbox_named(&self.name, project).await? else {
+                let body = self.settings.for_creation(changes.clone(), Some(self.name.clone()), project);
+                match client.call(Method::POST, "/v1/sandboxes", body).await {
+                    // Another `up` has just taken the name.
+                    Err(error)
+                        if may_race && error.downcast_ref().is_some_and(|it: &Refusal| it.code == "conflict") =>
+                    {
+                        may_race = false
+                    }
+                    begun => return Watcher::new(client).until_created(&path_of(&begun?["sandbox"])).await,
+                }
+                continue;
+            };
+            let path = path_of(&existing);
+            if existing["state"] == "failed" {
+                client.call(Method::POST, &format!("{path}/destroy"), Value::Null).await?;
+                continue;
+            }
+            // The same line that seeded it from its project brings that repository's newest commit.
+            if changes["source"].is_null() && project.is_some() && existing["source_repo_url"].is_string() {
+                changes["source"] = json!({ "type": "git", "depth": self.settings.depth });
+            }
+            let updated = Watcher::new(client).until_updated(&path, changes).await?;
+            if updated["sandbox"]["state"] != "parked" {
+                return Ok(updated);
+            }
+            return client.call(Method::POST, &format!("{path}/resume"), Value::Null).await;
+        }
+    }
+}
+
+impl Settings {
+    async fn changeable(&self, client: &Client) -> Result<Value> {
+        let (git, env) = (&self.repository, self.env.read()?);
+        let is_git = git.git.is_some() || git.revision.is_some() || (self.project.is_some() && self.depth.is_some());
+        ensure!(is_git || (git.git_user.is_none() && self.depth.is_none()), "--git-user and --depth go with --git");
+        let source = match (&self.dir, &self.tarball) {
+            (Some(folder), _) => json!({ "type": "upload", "upload_id": upload(client, folder).await? }),
+            (_, Some(url)) => json!({ "type": "tarball", "url": url }),
+            _ if is_git => json!({
+                "type": "git", "url": git.git, "revision": git.revision, "depth": self.depth, "username": git.git_user,
+                "password": git.password()?,
+            }),
+            _ => Value::Null,
+        };
+        Ok(json!({
+            "image": self.image, "source": source, "setup": self.setup, "command": self.command.as_deref().map(exec::argv),
+            "ports": self.ports, "preview_password": self.password, "env": env,
+            "labels": self.labels.clone().map(BTreeMap::from_iter), "timeout_secs": self.idle, "cpu_limit": self.cpus,
+            "memory_limit_mb": self.memory,
+        }))
+    }
+
+    fn for_creation(&self, mut body: Value, name: Option<String>, project: Option<i64>) -> Value {
+        for (key, value) in [
+            ("name", json!(name)),
+            ("unique_name", json!(true)),
+            ("wait", json!(false)),
+            ("persistent", json!(!self.ephemeral)),
+            ("project_id", json!(project)),
+            ("from_snapshot", json!(self.from_snapshot)),
+            ("backend", json!(self.backend)),
+            ("initial_checkpoint", json!(self.checkpoint)),
+        ] {
+            body[key] = value;
+        }
+        body
+    }
+}
+
+async fn upload(client: &Client, folder: &Path) -> Result<Value> {
+    ensure!(folder.is_dir(), "--dir: {} is no folder", folder.display());
+    let request = copy::with_tar(client, client.request(Method::POST, "/v1/uploads"), folder, Selection::Source)?;
+    Ok(client.json(request).await?["upload_id"].take())
+}
+
+impl<'a> Watcher<'a> {
+    fn new(client: &'a Client) -> Self {
+        Self { client, spinner: spinner("Starting"), step: String::new(), setup: None }
+    }
+
+    async fn until_created(mut self, path: &str) -> Result<Value> {
+        let settled = format!("{path}?wait=true");
+        let mut envelope = self.during(path, self.client.get(&settled)).await?;
+        while envelope["sandbox"]["state"] == "creating" {
+            envelope = self.during(path, self.client.get(&settled)).await?;
+        }
+        let Some(failure) = envelope["sandbox"]["failure"].as_str() else {
+            return self.finish().await.map(|_| envelope);
+        };
+        if failure.starts_with("setup") {
+            self.follow_setup(path);
+        }
+        self.finish().await?;
+        bail!("{failure}")
+    }
+
+    async fn until_updated(mut self, path: &str, changes: Value) -> Result<Value> {
+        let outcome = self.during(path, self.client.call(Method::PATCH, path, changes)).await;
+        let has_shown_setup = self.finish().await?;
+        outcome.map_err(|error| match error.downcast::<Refusal>() {
+            Ok(refusal) => {
+                if !(has_shown_setup && refusal.to_string().starts_with("setup")) {
+                    eprint!("{}", refusal.output);
+                }
+                anyhow!(refusal)
+            }
+            Err(error) => error,
+        })
+    }
+
+    async fn during(&mut self, path: &str, work: impl Future<Output = Result<Value>>) -> Result<Value> {
+        let watch = async {
+            loop {
+                tokio::time::sleep(LOOK_EVERY).await;
+                if let Ok(envelope) = self.client.get(path).await {
+                    self.show(path, &envelope["sandbox"]["progress"]);
+                }
+            }
+        };
+        tokio::select! {
+            outcome = work => outcome,
+            never = watch => never,
+        }
+    }
+
+    fn show(&mut self, path: &str, progress: &Value) {
+        let step = cell(progress, "/step");
+        let [done, total] = ["done", "total"].map(|key| HumanBytes(progress[key].as_u64().unwrap_or(0)));
+        let message = match step.as_str() {
+            "pulling" => format!("Pulling the image: {done} of {total}"),
+            "fetching" => "Fetching the source".to_owned(),
+            "copying" => "Copying the files".to_owned(),
+            "seeding" => "Unpacking the source".to_owned(),
+            "setup" => "Running the setup".to_owned(),
+            "starting" => "Starting".to_owned(),
+            _ => return,
+        };
+        if self.spinner.is_hidden() && step != self.step {
+            eprintln!("{message}");
+        }
+        if step == "setup" {
+            self.follow_setup(path);
+        }
+        self.spinner.set_message(message);
+        self.step = step;
+    }
+
+    fn follow_setup(&mut self, path: &str) {
+        let (client, path, to) = (self.client.clone(), path.to_owned(), Destination::Above(self.spinner.clone()));
+        // Its output only informs, so a failure to get it is none of the command's.
+        let follow = async move { drop(exec::print_log(&client, &path, "setup", true, to).await) };
+        self.setup.get_or_insert_with(|| tokio::spawn(follow));
+    }
+
+    /// Says whether the setup's output was shown.
+    async fn finish(self) -> Result<bool> {
+        let Some(setup) = self.setup else { return Ok(false) };
+        setup.await.context("cannot show the setup's output").map(|()| true)
+    }
+}
