@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Stock projects, as their own generators make them, in $APPS. Needs install.sh.
+# Stock projects, as their own generators make them, and the npm SDKs, in $APPS. Needs install.sh.
 
 APPS=$CACHE/apps
 export NEXT_TELEMETRY_DISABLED=1 npm_config_audit=false npm_config_fund=false npm_config_loglevel=error

@@ -18,7 +18,6 @@ domain = "preview.test"
 log_level = "warn"
 gateway.https = "127.0.0.1:0"
 api.listen = "127.0.0.1:0"
-backends.process = {}
 """
 
 
@@ -32,14 +31,20 @@ class Gateway:
     def ca(self) -> Path:
         return self.state / "ca.pem"
 
+    @property
+    def token(self) -> str:
+        return (self.state / "admin.token").read_text().strip()
+
     def api(self, method: str, path: str, body: Json | None = None) -> Json:
         """`path` follows /v1/sandboxes."""
-        token = (self.state / "admin.token").read_text().strip()
+        return self.call(method, f"/v1/sandboxes{path}", body)
+
+    def call(self, method: str, path: str, body: Json | None = None) -> Json:
         request = urllib.request.Request(
-            f"{self.api_url}/v1/sandboxes{path}",
+            f"{self.api_url}{path}",
             method=method,
             data=None if body is None else json.dumps(body).encode(),
-            headers={"Authorization": f"Bearer {token}"},
+            headers={"Authorization": f"Bearer {self.token}"},
         )
         with DIRECT.open(request, timeout=120) as response:
             answer: Json = json.loads(response.read() or "{}")
@@ -70,12 +75,12 @@ class Preview:
 
 @contextmanager
 def serve(
-    folder: Path, prefix: Sequence[str] = (), settings: str = "", program: str | None = None, destroy: bool = True
+    folder: Path, prefix: Sequence[str] = (), settings: str = "", program: str | None = None, destroy: bool = True, on_host: bool = True
 ) -> Iterator[Gateway]:
     """Runs `program`, or the one in RIG_WAKEGATE, behind `prefix`, and destroys its sandboxes afterwards."""
     folder.mkdir(exist_ok=True)
     config = folder / "wakegate.toml"
-    config.write_text(SETTINGS + settings)
+    config.write_text(SETTINGS + ("backends.process = {}\n" if on_host else "") + settings)
     command = [*prefix, program or os.environ["RIG_WAKEGATE"], "serve", "--config", str(config)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:

@@ -44,6 +44,9 @@ test_app_images() {
   # shellcheck disable=SC2016 # for the image's shell
   import_root "$root" rig-entrypoint 'ENV FROM_IMAGE=yes' 'WORKDIR /srv' 'EXPOSE 8080 53/udp' 'CMD ["test-app 0.0.0.0:8080"]' \
     'ENTRYPOINT ["sh", "-c", "chown app /srv && chown app /proc/self/fd/1 && exec su -p app -c \"exec $0 >/dev/stdout\""]'
+  install -D -o 1000 -g 1000 /dev/null "$root/workspace/from-image"
+  chown 1000:1000 "$root/workspace"
+  import_root "$root" rig-volumes 'USER app' 'VOLUME /data'
 
   install -D /bin/busybox "$bare/httpd"
   mkdir "$bare/www"
@@ -64,4 +67,14 @@ node_image() {
     cp -a "$2" "$root/workspace"
   fi
   import_root "$root" "$1"
+}
+
+# Node, and the GNU programs that the SDKs' file calls run.
+sdk_image() {
+  local root program
+  root=$(shell_root rig-sdk)
+  for program in node stat find; do
+    add_program "$root" "$(type -P "$program")"
+  done
+  import_root "$root" rig-sdk
 }

@@ -23,7 +23,7 @@ debian_packages() {
 engine_packages() {
   # Debian's own is too old for the stock apps.
   node -e 'process.exit(parseInt(process.versions.node) < 26 ? 1 : 0)' || { echo "$0 needs Node.js 26" >&2; exit 1; }
-  debian_packages docker.io iptables iproute2 busybox-static
+  debian_packages docker.io iptables iproute2 busybox-static git curl
 }
 
 # Puts the Python tools first on PATH.

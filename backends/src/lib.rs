@@ -1,5 +1,5 @@
 //! The drivers that run sandboxes. Each implements `wakegate_lifecycle::backend::Backend`, and passes the contract
-//! suite in `tests/e2e/contract.rs`.
+//! suite in `tests/e2e/contract`.
 
 mod cgroup;
 pub mod docker;

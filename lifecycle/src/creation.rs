@@ -5,7 +5,7 @@ use std::sync::Arc;
 use crate::backend::Provision;
 use crate::sandbox::Order;
 use crate::store::{Claims, Version};
-use crate::{Checkpoint, Env, Error, Gate, Recipe, Record, Sandbox, SandboxId, Sandboxes, Spec, State, Timestamp};
+use crate::{Checkpoint, Env, Error, Recipe, Record, Sandbox, SandboxId, Sandboxes, Spec, State, Timestamp};
 
 impl Sandboxes {
     /// Returns once the command has started, and then a failure leaves nothing. Unless `spec.waits`, it returns once the
@@ -53,7 +53,7 @@ impl Sandboxes {
         if let Some(source) = &spec.source {
             services.settings.fetcher.check(&source.origin).await?;
         }
-        let mut gate = original.map(|record| Gate { links: Vec::new(), ..record.gate.clone() }).unwrap_or_default();
+        let mut gate = original.map(|record| record.gate.for_fork()).unwrap_or_default();
         if let Some(password) = spec.password.take() {
             gate.set_password(services.verifier.hash(password).await?);
         }

@@ -3,45 +3,6 @@ use serde_json::{Value, json};
 use crate::support::{Client, Driver, PASSWORD, Server, free_port};
 
 #[tokio::test]
-async fn every_route_needs_the_admin_token() {
-    let server = Server::start(Driver::Process);
-    let id = server.create(json!({})).await.id;
-    let mut routes = vec![
-        ("GET", String::new()),
-        ("POST", String::new()),
-        ("GET", format!("/{id}")),
-        ("GET", format!("/{id}/domain?port=1")),
-    ];
-    routes.extend(["PUT", "DELETE"].map(|method| (method, format!("/{id}/preview-password"))));
-    routes.extend(
-        ["sleep", "pause", "park", "resume", "restart", "stop", "destroy", "extend-timeout", "preview-link"]
-            .map(|action| ("POST", format!("/{id}/{action}"))),
-    );
-    routes.extend(
-        [("PUT", "preview-access"), ("GET", "preview-link"), ("DELETE", "preview-link/lnk_0")]
-            .map(|(method, path)| (method, format!("/{id}/{path}"))),
-    );
-    let mut client = Client::plain(&server.api_origin).await;
-    for (method, path) in routes {
-        for prefix in ["", "/api"] {
-            for headers in
-                [&[][..], &[("authorization", "Bearer ")], &[("authorization", "Bearer wg_0123456789abcdef")]]
-            {
-                client
-                    .call(method, &format!("{prefix}/v1/sandboxes{path}"), headers, "")
-                    .await
-                    .assert_error(401, "token");
-            }
-        }
-    }
-    assert_eq!(client.get("/healthz").await.status, 200);
-    assert_eq!(
-        server.raw_api("GET", &format!("/api/v1/sandboxes/{id}"), String::new()).await.json()["sandbox"]["state"],
-        "running"
-    );
-}
-
-#[tokio::test]
 async fn a_create_answers_with_the_envelope() {
     let server = Server::start(Driver::Process);
     let preview = server.create(json!({ "name": "demo", "timeout_secs": 900, "preview_password": PASSWORD })).await;
@@ -119,6 +80,67 @@ async fn the_list_is_paged_newest_first() {
         );
         assert_eq!((listed.as_str(), &page["pagination"]), (names, &pagination));
     }
+}
+
+#[tokio::test]
+async fn a_list_is_filtered_and_its_cursor_outlasts_changes() {
+    let server = Server::start(Driver::Process);
+    let mut all = Vec::new();
+    for (name, labels) in [
+        ("Alpha", json!({ "pr": "1", "team": "web" })),
+        ("beta", json!({ "pr": "1" })),
+        ("gamma", json!({ "team": "Web" })),
+    ] {
+        all.push(server.create(json!({ "name": name, "metadata": labels, "command": null })).await);
+    }
+    all[1].act("sleep").await;
+    let list = async |query: &str| {
+        let page = server.api("GET", query, Value::Null).await.json();
+        let names = page["sandboxes"].as_array().unwrap().iter().map(|sandbox| &sandbox["name"].as_str().unwrap()[..1]);
+        (String::from_iter(names), page["next_cursor"].as_str().unwrap_or_default().to_owned())
+    };
+    for (query, names) in [
+        ("?label=pr%3D1", "bA"),
+        ("?label=pr%3D1&label=team%3Dweb", "A"),
+        ("?tags=team:Web", "g"),
+        ("?q=ALP", "A"),
+        (&format!("?q={}", &all[2].id[10..30]), "g"),
+        ("?state=sleeping,failed", "b"),
+        ("?all=true&limit=1", "gbA"),
+    ] {
+        assert_eq!(list(query).await.0, names, "{query}");
+    }
+    let (first, cursor) = list("?limit=1").await;
+    all[2].api("POST", "/destroy", Value::Null).await;
+    server.create(json!({ "name": "newer", "command": null })).await;
+    assert_eq!((first.as_str(), list(&format!("?cursor={cursor}")).await), ("g", ("bA".to_owned(), String::new())));
+
+    let relabel =
+        |revision| all[1].api("PUT", "/labels", json!({ "labels": { "only": "this" }, "labelsRevision": revision }));
+    let changed = relabel(0).await.json()["sandbox"].take();
+    assert_eq!(
+        (&changed["labels"], &changed["labelsRevision"], &changed["state"]),
+        (&json!({ "only": "this" }), &json!(1), &json!("sleeping"))
+    );
+    relabel(0).await.assert_error(409, "labelsRevision");
+}
+
+#[tokio::test]
+async fn a_create_that_is_tried_again_makes_one_sandbox() {
+    let server = Server::start(Driver::Process);
+    let headers = [("authorization", &*format!("Bearer {}", server.token())), ("idempotency-key", "try-1")];
+    let create = async |body: &'static str| {
+        Client::plain(&server.api_origin).await.call("POST", "/v1/sandboxes", &headers, body).await
+    };
+    create(r#"{"setup": "false"}"#).await.assert_error(422, "setup");
+    let answers = futures_util::future::join_all([r#"{"setup": "true", "name": "a"}"#; 8].map(create)).await;
+    let again = create(r#"{"name": "a", "setup": "true"}"#).await.json()["sandbox"]["id"].take();
+    assert!(
+        answers.iter().all(|answer| answer.status == 201 && answer.json()["sandbox"]["id"] == again),
+        "{answers:?}"
+    );
+    create("{}").await.assert_error(422, "a different request");
+    assert_eq!(server.belongings().await.len(), 1);
 }
 
 #[tokio::test]

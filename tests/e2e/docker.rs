@@ -234,3 +234,82 @@ fn doctor_finds_the_fast_paths() {
         String::from_utf8(doctor.arg("doctor").env("DOCKER_HOST", docker_host()).output().unwrap().stdout).unwrap();
     assert!(said.contains("through the cgroup freezer") && said.contains("straight into each container"), "{said}");
 }
+
+#[tokio::test]
+#[ignore = "needs Docker; tests/real/run runs it"]
+async fn a_cached_private_image_goes_only_to_an_account_that_can_pull_it() {
+    let server = Server::with_settings(Driver::Docker, "backends.docker.shared_images = ['rig-user']");
+    let auth = BASE64_STANDARD.encode("team:registry-secret");
+    let address = serve_registry(&auth).await;
+    let operators = json!({ "auths": { &address: { "auth": auth } } });
+    std::fs::write(server.folder.path().join("config.json"), operators.to_string()).unwrap();
+    let image = format!("{address}/team/app");
+    own_entrypoint(&server, &image).await;
+
+    server.call("POST", "/v1/accounts", json!({ "name": "team" })).await;
+    let headers = [("authorization", &*format!("Bearer {}", server.token())), ("x-wakegate-account", "team")];
+    let as_team = async |method, path: &str, body: Value| {
+        crate::support::Client::plain(&server.api_origin).await.call(method, path, &headers, body.to_string()).await
+    };
+    let id = docker(&["image", "inspect", "-f", "{{.Id}}", &image]).await;
+    for name in [&image, &id, &id[7..19], "rig-bare"] {
+        assert!(as_team("POST", "/v1/sandboxes", json!({ "image": name })).await.status >= 400, "{name}");
+    }
+    as_team("PUT", &format!("/v1/registries/{address}"), json!({ "username": "team", "password": "registry-secret" }))
+        .await
+        .ok();
+    for name in [&image, "rig-user", "rig-app"] {
+        let made = as_team("POST", "/v1/sandboxes", json!({ "image": name })).await;
+        assert_eq!(made.status, 201, "{}", made.text());
+        as_team(
+            "POST",
+            &format!("/v1/sandboxes/{}/destroy", made.json()["sandbox"]["id"].as_str().unwrap()),
+            json!({}),
+        )
+        .await;
+    }
+    as_team("DELETE", &format!("/v1/registries/{address}"), json!({})).await;
+    as_team("POST", "/v1/sandboxes", json!({ "image": image })).await.assert_error(400, "credentials");
+    assert!(!server.has_stored("registry-secret"));
+}
+
+#[tokio::test]
+#[ignore = "needs Docker; tests/real/run runs it"]
+async fn a_copy_has_the_whole_root_and_every_volume_with_their_owners() {
+    let server = Server::start(Driver::Docker);
+    let preview = server.create(json!({ "image": "rig-volumes" })).await;
+    let as_root =
+        json!({ "cmd": "id -un; echo root > /etc/changed; echo volume > /data/f; chown 7:8 /data/f", "sudo": true });
+    assert_eq!(preview.api("POST", "/exec", as_root).await.json()["stdout"], "root\n");
+    assert_eq!(preview.sh("id -un; rm from-image; touch own").await, "app\n");
+    preview.api("PUT", "/fs/file?path=/etc/passwd", json!("")).await.assert_error(400, "Permission denied");
+
+    let fork = server.preview(preview.api("POST", "/fork", Value::Null).await.json());
+    preview.api("PATCH", "", json!({ "memory_limit_mb": 200 })).await.ok();
+    assert_eq!(
+        docker(&["inspect", "-f", "{{.HostConfig.Memory}}", &preview.container()]).await,
+        (200 << 20).to_string()
+    );
+    for copy in [&fork, &preview] {
+        let seen = copy.sh("cat /etc/changed /data/f; stat -c %u:%g /data/f own .; ls").await;
+        assert_eq!(seen, "root\nvolume\n7:8\n1000:1000\n1000:1000\nown\n");
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs Docker; tests/real/run runs it"]
+async fn an_update_looks_a_tag_up_again_and_keeps_the_work_directory() {
+    let (server, tag) = (Server::start(Driver::Docker), "rig-moving");
+    docker(&["tag", "rig-app", tag]).await;
+    let preview = server.create(json!({ "image": tag })).await;
+    preview.sh("mkdir -p data/deep; echo kept > data/deep/f").await;
+    assert_eq!(preview.get("/count").await.ok(), "1");
+    preview.api("PATCH", "", json!({ "image": tag })).await.ok();
+    assert_eq!(preview.get("/count").await.ok(), "2");
+
+    docker(&["tag", "rig-user", tag]).await;
+    preview.api("PATCH", "", json!({ "image": tag })).await.ok();
+    assert_eq!(preview.sh("id -un; echo more >> data/deep/f; cat data/deep/f").await, "app\nkept\nmore\n");
+    preview.api("PATCH", "", json!({ "image": "rig-bare" })).await.assert_error(400, "test-app");
+    assert_eq!((preview.get("/hello").await.ok(), preview.sh("id -un").await.as_str()), ("hello", "app\n"));
+}

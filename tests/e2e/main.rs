@@ -1,8 +1,10 @@
 //! End-to-end tests of the real binary, on loopback. Those that need Docker are ignored here, and run by
 //! `tests/real/run`.
 
+mod accounts;
 mod addressing;
 mod api;
+mod cli;
 mod commands;
 mod compression;
 mod contract;
@@ -11,6 +13,7 @@ mod gate;
 mod limits;
 mod proxy;
 mod sharing;
+mod sources;
 mod support;
 mod timers;
 mod waking;

@@ -4,6 +4,7 @@
 use std::io;
 use std::os::unix::fs::{MetadataExt, lchown};
 use std::os::unix::process::CommandExt;
+use std::path::Path;
 use std::process::Command;
 
 use nix::unistd::{Gid, Uid, setgid, setgroups, setsid, setuid};
@@ -60,12 +61,26 @@ impl User {
     /// The program's user, who is handed the folder that it claims. None means the agent's own.
     pub(crate) fn of(program: &Program) -> io::Result<Option<Self>> {
         let user = program.user.as_deref().map(Self::look_up).transpose()?;
-        if let Some((user, folder)) = user.as_ref().zip(program.claim.as_ref())
-            && std::fs::symlink_metadata(folder)?.uid() == 0
-        {
-            lchown(folder, Some(user.uid), Some(user.gid))?;
+        if let Some((user, folder)) = user.as_ref().zip(program.claim.as_ref()) {
+            user.claim(Path::new(folder))?;
         }
         Ok(user)
+    }
+
+    /// Takes over what the folder's last owner has in it: root at first, or the user of an earlier image.
+    fn claim(&self, top: &Path) -> io::Result<()> {
+        let former = std::fs::symlink_metadata(top)?.uid();
+        let mut pending = Vec::from_iter((former != self.uid).then(|| top.to_owned()));
+        while let Some(path) = pending.pop() {
+            let Ok(found) = std::fs::symlink_metadata(&path) else { continue };
+            if found.is_dir() {
+                pending.extend(std::fs::read_dir(&path)?.flatten().map(|entry| entry.path()));
+            }
+            if found.uid() == former {
+                lchown(&path, Some(self.uid), Some(self.gid))?;
+            }
+        }
+        Ok(())
     }
 
     fn look_up(wanted: &str) -> io::Result<Self> {

@@ -138,7 +138,7 @@ pub struct Program {
     pub directory: String,
     /// `user`, `uid`, `user:group` or `uid:gid`. None keeps the agent's own.
     pub user: Option<String>,
-    /// A folder that is handed to `user` if root still owns it.
+    /// A folder that is handed to `user` if another owns it.
     pub claim: Option<String>,
     /// Another path for the work directory, made as a symlink where the image has nothing.
     #[serde(default, skip_serializing_if = "Option::is_none")]

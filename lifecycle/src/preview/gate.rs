@@ -73,6 +73,12 @@ impl Gate {
         }
     }
 
+    /// The same password, but no share link. The hash is a new one, since what it remembers is about one sandbox.
+    pub(crate) fn for_fork(&self) -> Self {
+        let copy = |hash: &PasswordHash| PasswordHash::from_stored(hash.encoded().to_owned(), hash.hint().to_owned());
+        Self { access: self.access, password: self.password.as_deref().map(copy).map(Arc::new), links: Vec::new() }
+    }
+
     pub(crate) fn set_access(&mut self, access: Access) -> Result<(), Error> {
         if access == Access::Password && self.password.is_none() {
             return Err(Error::NoPassword);

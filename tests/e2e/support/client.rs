@@ -49,7 +49,9 @@ pub(crate) struct Answer {
     pub(crate) body: Bytes,
 }
 
-pub(crate) struct Socket(WebSocketStream<TokioIo<Upgraded>>);
+pub(crate) type Terminal = WebSocketStream<TokioIo<Upgraded>>;
+
+pub(crate) struct Socket(pub(crate) Terminal);
 
 impl Protocol {
     pub(crate) const BOTH: [Self; 2] = [Self::H1, Self::H2];

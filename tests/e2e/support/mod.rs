@@ -1,4 +1,5 @@
 mod client;
+mod origin;
 mod registry;
 mod server;
 mod wire;
@@ -8,7 +9,8 @@ use std::process::Command;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
-pub(crate) use self::client::{Answer, Client, Protocol, text_body};
+pub(crate) use self::client::{Answer, Client, Protocol, Terminal, text_body};
+pub(crate) use self::origin::{GIT_PASSWORD, git, git_routes, gzip, serve, tar_of};
 pub(crate) use self::registry::serve_registry;
 pub(crate) use self::server::{Driver, PASSWORD, Preview, Server};
 pub(crate) use self::wire::{Wire, h2};

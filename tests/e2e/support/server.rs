@@ -7,11 +7,15 @@ use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 
+use axum::body::Body;
+use hyper::Response;
+use hyper::body::Incoming;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use super::{
-    Answer, Client, Protocol, WAKEGATE, docker, docker_host, eventually, free_port, processes_with, test_app, wakegate,
+    Answer, Client, Protocol, Terminal, WAKEGATE, docker, docker_host, eventually, free_port, processes_with, tar_of,
+    test_app, wakegate,
 };
 
 pub(crate) const PASSWORD: &str = "correct horse";
@@ -121,13 +125,34 @@ impl Server {
 
     /// `path` follows `/v1/sandboxes`.
     pub(crate) async fn api(&self, method: &str, path: &str, body: Value) -> Answer {
-        let body = if body.is_null() { String::new() } else { body.to_string() };
-        self.raw_api(method, &format!("/v1/sandboxes{path}"), body).await
+        self.call(method, &format!("/v1/sandboxes{path}"), body).await
     }
 
     pub(crate) async fn raw_api(&self, method: &str, path: &str, body: String) -> Answer {
-        let token = format!("Bearer {}", fs::read_to_string(self.state_file("admin.token")).unwrap().trim());
-        Client::plain(&self.api_origin).await.call(method, path, &[("authorization", &token)], body).await
+        self.send(&self.token(), method, path, body).await
+    }
+
+    pub(crate) async fn call(&self, method: &str, path: &str, body: Value) -> Answer {
+        self.call_as(&self.token(), method, path, body).await
+    }
+
+    pub(crate) async fn call_as(&self, token: &str, method: &str, path: &str, body: Value) -> Answer {
+        self.send(token, method, path, if body.is_null() { String::new() } else { body.to_string() }).await
+    }
+
+    async fn send(&self, token: &str, method: &str, path: &str, body: impl Into<Body>) -> Answer {
+        let authorization = format!("Bearer {token}");
+        Client::plain(&self.api_origin).await.call(method, path, &[("authorization", &authorization)], body).await
+    }
+
+    pub(crate) fn token(&self) -> String {
+        fs::read_to_string(self.state_file("admin.token")).unwrap().trim().to_owned()
+    }
+
+    /// A `source` with these files.
+    pub(crate) async fn upload(&self, files: &[(&str, &str)]) -> Value {
+        let sent = self.send(&self.token(), "POST", "/v1/uploads", tar_of(files)).await;
+        json!({ "type": "upload", "upload_id": sent.json()["upload_id"] })
     }
 
     /// An open workspace that runs the test app, unless `changes` say otherwise. In a `command`, APP and PORT stand for
@@ -160,7 +185,7 @@ impl Server {
         Preview { server: self, id, port, origin, created }
     }
 
-    /// The names of all folders, containers and volumes that its sandboxes have.
+    /// The names of all folders, containers, volumes and images that its sandboxes and snapshots have.
     pub(crate) async fn belongings(&self) -> Vec<String> {
         let folders = fs::read_dir(self.state_file("sandboxes")).unwrap().map(|entry| entry.unwrap().file_name());
         let mut all: Vec<String> =
@@ -170,7 +195,7 @@ impl Server {
                 wakegate_auth::ServerSecret::parse(&fs::read_to_string(self.state_file("secret.key")).unwrap());
             let ours =
                 format!("label=wakegate.installation={}", wakegate_auth::Keys::new(&secret.unwrap()).public_name());
-            for list in [["container", "ls", "-aq"], ["volume", "ls", "-q"]] {
+            for list in [["container", "ls", "-aq"], ["volume", "ls", "-q"], ["image", "ls", "-aq"]] {
                 all.extend(docker(&[&list[..], &["--filter", &ours]].concat()).await.lines().map(str::to_owned));
             }
         }
@@ -220,6 +245,49 @@ impl Preview<'_> {
 
     pub(crate) async fn api(&self, method: &str, path: &str, body: Value) -> Answer {
         self.server.api(method, &format!("/{}{path}", self.id), body).await
+    }
+
+    pub(crate) async fn get_json(&self, path: &str) -> Value {
+        serde_json::from_str(self.api("GET", path, Value::Null).await.ok()).unwrap()
+    }
+
+    /// Returns at the head of the answer.
+    pub(crate) async fn start(
+        &self,
+        method: &str,
+        path: &str,
+        extra: &[(&str, &str)],
+        body: impl Into<Body>,
+    ) -> Response<Incoming> {
+        let (authorization, path) =
+            (format!("Bearer {}", self.server.token()), format!("/v1/sandboxes/{}{path}", self.id));
+        let headers = [extra, &[("authorization", &authorization)]].concat();
+        Client::plain(&self.server.api_origin).await.start(method, &path, &headers, body).await
+    }
+
+    /// The output of a shell line that must succeed.
+    pub(crate) async fn sh(&self, line: &str) -> String {
+        let done = self.api("POST", "/exec", json!({ "cmd": line })).await.json();
+        assert_eq!(done["exit_code"], 0, "{line}: {done}");
+        done["stdout"].as_str().unwrap().to_owned()
+    }
+
+    pub(crate) async fn untar(&self, into: &str, archive: Vec<u8>) -> Answer {
+        Answer::read(
+            self.start("POST", "/fs/write", &[("content-type", "application/gzip"), ("x-cwd", into)], archive).await,
+        )
+        .await
+    }
+
+    pub(crate) async fn terminal(&self, query: &str) -> Terminal {
+        let (authorization, path) =
+            (format!("Bearer {}", self.server.token()), format!("/v1/sandboxes/{}/terminal{query}", self.id));
+        Client::plain(&self.server.api_origin)
+            .await
+            .websocket(&path, &[("authorization", &authorization)])
+            .await
+            .unwrap()
+            .0
     }
 
     pub(crate) fn let_start(&self) {

@@ -76,7 +76,10 @@ pub(crate) fn serve(work_dir: &Path, confined: bool) -> io::Result<()> {
             staging.commit().map(|()| FileAnswer::Done)
         }),
         FileRequest::Unpack(how) => unpack::unpack(&reach, &how, contents()).map(|()| FileAnswer::Done),
-        FileRequest::Stat(path) => reach.at(&path, |path| Ok(FileAnswer::Stat(describe(path, &fs::metadata(path)?)))),
+        FileRequest::Stat(path) => reach.at(&path, |path| match fs::metadata(path) {
+            Err(error) if error.kind() == io::ErrorKind::NotADirectory => Err(io::ErrorKind::NotFound.into()),
+            found => Ok(FileAnswer::Stat(describe(path, &found?))),
+        }),
         FileRequest::List { path, skip, take } => reach.at(&path, |path| list(path, skip, take)),
         FileRequest::MakeDirectory { path, parents } => {
             reach.at(&path, |path| fs::DirBuilder::new().recursive(parents).create(path).map(|()| FileAnswer::Done))

@@ -1,10 +1,25 @@
-//! What every backend must do. A new driver adds one line at the end of this file.
-
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 use tokio::task::JoinSet;
 
 use crate::support::{Driver, PASSWORD, Protocol, Server, eventually, processes_with, signal};
+
+on_every_backend!(
+    a_freeze_keeps_memory_and_a_stop_keeps_files,
+    a_page_out_frees_memory_and_keeps_it_or_is_refused,
+    a_sleeper_sinks_unless_its_processes_must_be_kept,
+    a_thousand_requests_cause_one_wake_and_strangers_none,
+    sandboxes_and_sign_ins_outlive_a_killed_gateway,
+    requests_that_race_sleeps_are_each_answered_once,
+    a_quiet_websocket_outlasts_a_freeze_and_thaws_it,
+    an_app_is_reached_on_any_local_address,
+    the_environment_reaches_the_app_and_nowhere_else,
+    a_command_that_crashes_is_started_again,
+    a_command_that_keeps_failing_is_reported_with_its_output,
+    a_stop_signals_first_and_then_ends_every_process,
+    a_sandbox_that_dies_is_noticed,
+    a_destroy_or_a_failed_create_leaves_nothing,
+);
 
 async fn a_freeze_keeps_memory_and_a_stop_keeps_files(driver: Driver) {
     let server = Server::start(driver);
@@ -320,37 +335,3 @@ async fn a_destroy_or_a_failed_create_leaves_nothing(driver: Driver) {
     }
     assert_eq!(server.api("GET", "", Value::Null).await.json()["pagination"]["count"], 0);
 }
-
-macro_rules! contract {
-    ($module:ident, $driver:ident $(, #[$attribute:meta])?) => {
-        mod $module {
-            macro_rules! case {
-                ($name:ident) => {
-                    #[tokio::test]
-                    $(#[$attribute])?
-                    async fn $name() {
-                        super::$name(super::Driver::$driver).await;
-                    }
-                };
-            }
-            case!(a_freeze_keeps_memory_and_a_stop_keeps_files);
-            case!(a_page_out_frees_memory_and_keeps_it_or_is_refused);
-            case!(a_sleeper_sinks_unless_its_processes_must_be_kept);
-            case!(a_thousand_requests_cause_one_wake_and_strangers_none);
-            case!(sandboxes_and_sign_ins_outlive_a_killed_gateway);
-            case!(requests_that_race_sleeps_are_each_answered_once);
-            case!(a_quiet_websocket_outlasts_a_freeze_and_thaws_it);
-            case!(an_app_is_reached_on_any_local_address);
-            case!(the_environment_reaches_the_app_and_nowhere_else);
-            case!(a_command_that_crashes_is_started_again);
-            case!(a_command_that_keeps_failing_is_reported_with_its_output);
-            case!(a_stop_signals_first_and_then_ends_every_process);
-            case!(a_sandbox_that_dies_is_noticed);
-            case!(a_destroy_or_a_failed_create_leaves_nothing);
-        }
-    };
-}
-
-contract!(process, Process);
-contract!(docker, Docker, #[ignore = "needs Docker; tests/real/run runs it"]);
-contract!(unprivileged_docker, UnprivilegedDocker, #[ignore = "needs Docker; tests/real/run runs it"]);
