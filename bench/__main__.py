@@ -6,7 +6,7 @@ import subprocess
 from contextlib import nullcontext
 from pathlib import Path
 
-from bench import density, idle, load, page, scale, store, wake
+from bench import density, idle, load, page, scale, store, wake, work
 from bench.options import Options
 from bench.stage import OTHER_CORE, own_network
 
@@ -19,9 +19,10 @@ TABLES = {
     "store": store.measure,
     "page": page.measure,
     "wake": wake.measure,
+    "work": work.measure,
     "density": density.measure,
 }
-WITH_DOCKER = ["store", "wake", "density"]
+WITH_DOCKER = ["store", "wake", "work", "density"]
 VERSIONS = ["nginx -v", "haproxy -v", "caddy version", "traefik version", "h2load --version", "dockerd -v", "node -v"]
 
 
@@ -38,7 +39,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="bench/run", description=__doc__)
     parser.add_argument("--quick", action="store_true", help="fewer rounds and less work, for a working loop")
     parser.add_argument("--only", nargs="+", choices=TABLES, default=TABLES, help="only these tables")
-    parser.add_argument("--rows", default="", metavar="PATTERN", help="only these rows of `load`, `idle` and `wake`")
+    parser.add_argument("--rows", default="", metavar="PATTERN", help="only these rows of load, idle, wake and work")
     parser.add_argument("--peers", default="", metavar="PATTERN", help="only these peers")
     parser.add_argument("--baseline", metavar="PROGRAM", help="another build of Wakegate, as one more peer")
     parser.add_argument("--chart", type=Path, default=os.environ["RIG_CHART"], help="where `load` writes its chart")

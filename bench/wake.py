@@ -3,20 +3,18 @@
 import http.client
 import json
 import os
-import random
 import socket
-import statistics
 import subprocess
 import time
-from collections.abc import Callable
 from contextlib import closing
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 from bench.options import Options
 from bench.peers import PASSWORD, sign_in, start_gateway
-from bench.report import percentile, print_table, with_spread
+from bench.report import with_spread
 from bench.stage import new_stage
+from bench.timing import Case, interleave, print_times
 from rig.gateway import Gateway, Json
 
 # It closes each connection, so every request takes a new one, as a request after a real sleep does.
@@ -27,15 +25,10 @@ SERVER = """require('http').createServer((request, reply) => {
 process.on('SIGTERM', () => process.exit())"""
 SMALL_APP = ["node", "-e", SERVER]
 LARGE_APP = ["node", "-e", f"globalThis.held = require('crypto').randomBytes(200 << 20); {SERVER}"]
-# Before every sample, so that each starts on an idle machine, as a real wake does.
-SETTLE_SECONDS = 0.1
 # Long enough after a wake for Wakegate to have noted which pages it took.
 AWAKE_SECONDS = 0.6
 # The plain container needs a fixed address, and so a network with a subnet of its own.
 NETWORK, SUBNET, PLAIN_ADDRESS = "wakes", "10.77.0.0/24", "10.77.0.200"
-
-# Something to do beforehand, and something to time.
-Case = tuple[Callable[[], object], Callable[[], object]]
 
 
 class Visited:
@@ -103,15 +96,7 @@ class PlainContainer:
     def get_after(self, action: str | None) -> None:
         if action:
             self.do(action)
-        deadline = time.monotonic() + 30
-        while time.monotonic() < deadline:
-            with closing(http.client.HTTPConnection(self.address, 3000, timeout=30)) as connection:
-                try:
-                    get(connection, {})
-                    return
-                except ConnectionRefusedError:
-                    time.sleep(0.001)
-        raise TimeoutError("the plain container never listened")
+        first_byte(self.address)
 
     def undo(self, action: str, opposite: str) -> Case:
         return partial(self.do, action), partial(self.get_after, opposite)
@@ -120,35 +105,30 @@ class PlainContainer:
         self.call("DELETE", f"{self.id}?force=true")
 
 
+def first_byte(address: str) -> None:
+    deadline = time.monotonic() + 30
+    while time.monotonic() < deadline:
+        with closing(http.client.HTTPConnection(address, 3000, timeout=30)) as connection:
+            try:
+                get(connection, {})
+                return
+            except ConnectionRefusedError:
+                time.sleep(0.001)
+    raise TimeoutError("the plain container never listened")
+
+
+@cache
+def ensure_network() -> None:
+    network = ["--subnet", SUBNET, "--opt", "com.docker.network.bridge.enable_icc=false", NETWORK]
+    subprocess.run(["docker", "network", "create", *network], check=True, capture_output=True)
+
+
 def get(connection: http.client.HTTPConnection, headers: dict[str, str], path: str = "/") -> http.client.HTTPResponse:
     connection.request("GET", path, headers=headers)
     response = connection.getresponse()
     if (response.status, response.read()) != (200, b"hello"):
         raise RuntimeError(f"the app answered {response.status}")
     return response
-
-
-def interleave(cases: dict[str, Case], count: int) -> dict[str, list[float]]:
-    """Each round has an order of its own, since a sample is quicker after one that warmed the same code."""
-    millis: dict[str, list[float]] = {name: [] for name in cases}
-    for turn in range(count):
-        for name, (prepare, timed) in random.Random(turn).sample(list(cases.items()), len(cases)):
-            prepare()
-            time.sleep(SETTLE_SECONDS)
-            began = time.perf_counter()
-            timed()
-            millis[name].append((time.perf_counter() - began) * 1000)
-    return millis
-
-
-def print_times(app: str, millis: dict[str, list[float]]) -> list[float]:
-    """Returns the medians."""
-    rows = [
-        [name, str(len(all)), *(f"{percentile(all, rank):.2f}" for rank in (10, 50, 99))]
-        for name, all in millis.items()
-    ]
-    print_table([f"First byte from {app}, in ms", "Samples", "p10", "p50", "p99"], rows)
-    return [statistics.median(all) for all in millis.values()]
 
 
 def small_app(gateway: Gateway, count: int) -> None:
@@ -167,7 +147,7 @@ def small_app(gateway: Gateway, count: int) -> None:
             "Docker alone, start": plain.undo("stop", "start"),
         }
         millis = interleave(shallow, count) | interleave(deep, count)
-    awake, frozen, _, unpause, stopped, start = print_times("a small app", millis)
+    awake, frozen, _, unpause, stopped, start = print_times("First byte from a small app", millis)
     print(f"\nA thaw adds {frozen - awake:.2f} ms, and is {unpause / frozen:.1f} times as fast as Docker's unpause.")
     print(f"A boot takes {stopped / start:.2f} times as long as Docker's start.")
 
@@ -194,7 +174,7 @@ def large_app(gateway: Gateway, count: int) -> None:
         }
         millis = interleave(cases, count)
     millis |= interleave({"Wakegate, a boot's first from `paged_out`": ours.first_wake_from_swap()}, count // 10)
-    paged_out, start, first = print_times("an app with 200 MiB", millis)
+    paged_out, start, first = print_times("First byte from an app with 200 MiB", millis)
     print(f"\nA page-out releases {with_spread(released, 1)}% of the container's memory.")
     print(f"A request that then reads all of the 200 MiB takes {with_spread(read_back, 0)} ms.")
     print(
@@ -205,8 +185,7 @@ def large_app(gateway: Gateway, count: int) -> None:
 def measure(options: Options) -> None:
     # A wake is measured as users meet it, with nothing pinned.
     os.sched_setaffinity(0, range(os.cpu_count() or 1))
-    network = ["--subnet", SUBNET, "--opt", "com.docker.network.bridge.enable_icc=false", NETWORK]
-    subprocess.run(["docker", "network", "create", *network], check=True, capture_output=True)
+    ensure_network()
     with new_stage() as stage:
         settings = f"backends.docker.network = '{NETWORK}'"
         gateway = start_gateway(stage, pinned=False, settings=settings)

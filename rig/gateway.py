@@ -75,7 +75,12 @@ class Preview:
 
 @contextmanager
 def serve(
-    folder: Path, prefix: Sequence[str] = (), settings: str = "", program: str | None = None, destroy: bool = True, on_host: bool = True
+    folder: Path,
+    prefix: Sequence[str] = (),
+    settings: str = "",
+    program: str | None = None,
+    destroy: bool = True,
+    on_host: bool = True,
 ) -> Iterator[Gateway]:
     """Runs `program`, or the one in RIG_WAKEGATE, behind `prefix`, and destroys its sandboxes afterwards."""
     folder.mkdir(exist_ok=True)

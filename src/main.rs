@@ -38,7 +38,7 @@ enum Command {
     /// Say what this host can do, and how to enable the rest
     Doctor(ConfigFile),
     #[command(flatten)]
-    Remote(Box<wakegate_cli::Command>),
+    Remote(wakegate_cli::Command),
     /// The app inside the demo
     #[command(hide = true)]
     DemoApp,
@@ -77,7 +77,7 @@ async fn execute(command: Command) -> anyhow::Result<ExitCode> {
         Command::Run(arguments) => run::run(arguments).await,
         Command::Serve(file) => serve::serve(&config::load(file.config.as_deref())?).await,
         Command::Doctor(file) => doctor::doctor(&config::load(file.config.as_deref())?).await,
-        Command::Remote(command) => wakegate_cli::run(*command).await,
+        Command::Remote(command) => wakegate_cli::run(command).await,
         Command::DemoApp => demo::app().await,
     }
 }

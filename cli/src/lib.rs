@@ -16,7 +16,7 @@ use crate::client::{Client, Connection};
 #[derive(Subcommand)]
 pub enum Command {
     /// Create, update, enter and share sandboxes
-    Sandbox(Remote<sandbox::Command>),
+    Sandbox(Box<Remote<sandbox::Command>>),
     /// Keep copies of a sandbox's files
     Snapshot(Remote<snapshot::Command>),
     /// Group sandboxes, and give them a repository

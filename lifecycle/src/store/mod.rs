@@ -4,6 +4,7 @@ mod deletions;
 mod jobs;
 mod snapshots;
 
+use std::collections::HashMap;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -17,7 +18,9 @@ use wakegate_auth::{Keys, PasswordHash, Sealed};
 
 pub use self::deletions::Receipt;
 pub(crate) use self::jobs::JobRow;
-use crate::{Access, Account, Class, Depth, Error, Gate, Owner, Record, Rest, SandboxId, State, Timestamp};
+use crate::{
+    Access, Account, Class, Depth, Error, Gate, Owner, PreviewRules, Recipe, Record, Rest, SandboxId, State, Timestamp,
+};
 
 /// In order. Add to the end, and never edit one that was released.
 const MIGRATIONS: &[(&str, &str)] = &[
@@ -92,8 +95,9 @@ impl Store {
 
     pub(crate) async fn load(&self, mut take: impl FnMut(Record, Version)) -> Result<(), StoreError> {
         let mut rows = sqlx::query("SELECT * FROM sandboxes").fetch(&self.pool);
+        let mut shared = Default::default();
         while let Some(row) = rows.try_next().await? {
-            let (record, version) = read(&row)?;
+            let (record, version) = read(&row, &mut shared)?;
             take(record, version);
         }
         Ok(())
@@ -205,7 +209,23 @@ fn json(value: &impl serde::Serialize) -> String {
     serde_json::to_string(value).expect("these types have only string keys")
 }
 
-fn read(row: &SqliteRow) -> Result<(Record, Version), StoreError> {
+/// Most sandboxes have the same rules and the same recipe, so equal texts are read once and held once.
+#[derive(Default)]
+struct Shared<T>(HashMap<String, Arc<T>>);
+
+impl<T: serde::de::DeserializeOwned> Shared<T> {
+    fn read(&mut self, text: &str) -> Option<Arc<T>> {
+        if !self.0.contains_key(text) {
+            self.0.insert(text.to_owned(), Arc::new(serde_json::from_str(text).ok()?));
+        }
+        self.0.get(text).cloned()
+    }
+}
+
+fn read(
+    row: &SqliteRow,
+    (rules, recipes): &mut (Shared<PreviewRules>, Shared<Recipe>),
+) -> Result<(Record, Version), StoreError> {
     let text = |column: &str| row.try_get::<&str, _>(column);
     let id = text("id")?;
     let damaged = |column| StoreError::Damaged { sandbox: id.chars().take(12).collect(), column };
@@ -227,7 +247,7 @@ fn read(row: &SqliteRow) -> Result<(Record, Version), StoreError> {
             .try_get::<i64, _>("labels_revision")?
             .try_into()
             .map_err(|_| damaged("labels_revision"))?,
-        recipe: Arc::new(serde_json::from_str(text("recipe")?).map_err(|_| damaged("recipe"))?),
+        recipe: recipes.read(text("recipe")?).ok_or_else(|| damaged("recipe"))?,
         undo: serde_json::from_str(text("undo")?).map_err(|_| damaged("undo"))?,
         class: Class::parse(text("class")?).ok_or_else(|| damaged("class"))?,
         backend: row.try_get("backend")?,
@@ -236,7 +256,7 @@ fn read(row: &SqliteRow) -> Result<(Record, Version), StoreError> {
         idle_timeout: Duration::from_millis(row.try_get::<i64, _>("idle_timeout_ms")?.unsigned_abs()),
         ports: serde_json::from_str(text("ports")?).map_err(|_| damaged("ports"))?,
         gate,
-        rules: Arc::new(serde_json::from_str(text("rules")?).map_err(|_| damaged("rules"))?),
+        rules: rules.read(text("rules")?).ok_or_else(|| damaged("rules"))?,
         awake_until: row.try_get::<Option<i64>, _>("awake_until")?.map(Timestamp),
         state: State::parse(text("state")?, depth).ok_or_else(|| damaged("state"))?,
         rest: asleep_since.map(|since| Rest { since: Timestamp(since), keeps_processes }),
@@ -265,7 +285,7 @@ mod tests {
             owner: Owner::stored("team".into(), Some(7)),
             labels: [("a".into(), "b".into())].into(),
             labels_revision: 2,
-            recipe: Arc::new(crate::Recipe { setup: Some(vec!["make".into()]), ..Default::default() }),
+            recipe: Arc::new(Recipe { setup: Some(vec!["make".into()]), ..Default::default() }),
             undo: Some(crate::record::Undo { files: Some(crate::SnapshotId::generate()) }),
             class: Class::Workspace,
             backend: "docker".into(),
@@ -283,7 +303,7 @@ mod tests {
                     true,
                 )],
             },
-            rules: Arc::new(crate::PreviewRules {
+            rules: Arc::new(PreviewRules {
                 allowed_networks: vec!["192.0.2.0/24".parse().unwrap()],
                 ..Default::default()
             }),
