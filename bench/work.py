@@ -87,6 +87,7 @@ class Workbench:
             (source / name).parent.mkdir(parents=True, exist_ok=True)
             (source / name).write_bytes(contents)
         tar = subprocess.check_output(["tar", "--create", "--directory", source, "."])
+        self.sh("rm -rf in")
         self.call("POST", "fs/write", tar, content_type="application/x-tar", x_cwd="in")
 
         def check_and_clear() -> None:
@@ -106,7 +107,7 @@ class Workbench:
         return {name: (check_and_clear, action) for name, action in timed.items()}
 
     def file_out(self, size: int) -> dict[str, Case]:
-        self.sh(f"rm -r in; head -c {size} /dev/urandom > large")
+        self.sh(f"rm -rf in; head -c {size} /dev/urandom > large")
         target = self.folder / "large"
         target.write_bytes(bytes(size))
 

@@ -75,6 +75,11 @@ impl Caller {
         self.token.as_ref().map_or(Ok(()), |_| Err(forbidden("this takes the admin token")))
     }
 
+    /// The admin token, or one for the whole of its account.
+    pub(crate) fn is_operator(&self) -> bool {
+        self.owner == Owner::admin()
+    }
+
     pub(crate) fn may_run_on(&self, api: &Api, backend: &str) -> Answer<()> {
         if self.token.is_some() && !api.sandboxes.isolates(backend) {
             return Err(forbidden(format_args!("the {backend} backend runs on the host, so it takes the admin token")));

@@ -58,6 +58,7 @@ CREATE TABLE jobs (
     id TEXT NOT NULL,
     boot TEXT NOT NULL,
     started_at BIGINT NOT NULL,
+    updated_at BIGINT NOT NULL,
     -- JSON.
     ending TEXT,
     output_bytes BIGINT NOT NULL,

@@ -68,6 +68,7 @@ impl Sandboxes {
         let mut recipe = Recipe {
             namespace: spec.namespace.clone(),
             repository: inherited.and_then(|recipe| recipe.repository.clone()),
+            revision: inherited.and_then(|recipe| recipe.revision.clone()),
             setup: spec.setup.clone().or_else(|| inherited?.setup.clone()),
             runs_entrypoint: spec.blueprint.command.is_none() && base.is_none(),
             from_snapshot: base.filter(|snapshot| !snapshot.is_internal).map(|snapshot| snapshot.id),

@@ -50,6 +50,7 @@ pub struct Recipe {
     /// Vercel's `projectId`. A name is unique within it.
     pub namespace: Option<String>,
     pub repository: Option<String>,
+    pub revision: Option<String>,
     pub setup: Option<Vec<String>>,
     pub from_snapshot: Option<SnapshotId>,
     pub forked_from: Option<SandboxId>,
@@ -82,9 +83,11 @@ pub(crate) struct Undo {
 
 impl Recipe {
     pub(crate) fn note_source(&mut self, source: Option<&Source>) {
-        if let Some(Source { origin: Origin::Git(git), .. }) = source {
-            self.repository = Some(git.url.to_string());
-        }
+        (self.repository, self.revision) = match source {
+            Some(Source { origin: Origin::Git(git), .. }) => (Some(git.url.to_string()), git.revision.clone()),
+            Some(_) => (None, None),
+            None => return,
+        };
     }
 }
 
@@ -109,6 +112,7 @@ impl Record {
             image: self.image.clone(),
             command: Some(program.argv.clone()).filter(|argv| is_given && !argv.is_empty()),
             limits: self.limits,
+            is_operators: false,
             work_dir_alias: program.alias.clone(),
         }
     }

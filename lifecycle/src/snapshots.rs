@@ -128,6 +128,11 @@ impl Snapshots {
 
     /// Stores a snapshot that is about to be taken, if the account has room.
     pub(crate) async fn begin(&self, snapshot: Snapshot) -> Result<Pinned, Error> {
+        for expired in self.of_account(&snapshot.owner.account).await?.into_iter().filter(Snapshot::has_expired) {
+            if let Ok(pin) = self.pin(expired.id) {
+                let _ = self.delete(Pinned { snapshot: expired, _pin: pin }).await;
+            }
+        }
         let _turn = self.0.ledger.accounting.lock().await;
         if !snapshot.is_internal {
             let all = self.of_account(&snapshot.owner.account).await?;
@@ -204,8 +209,9 @@ impl Snapshots {
         Ok(self.0.store.delete_snapshot(snapshot.id).await?)
     }
 
+    /// Those that count against the quota, which an expired one does until it is removed.
     pub async fn of_account(&self, account: &Account) -> Result<Vec<Snapshot>, Error> {
-        self.list(&Owner { account: account.clone(), project: None }).await
+        Ok(self.0.store.snapshots(Some(account)).await?.into_iter().filter(|snapshot| !snapshot.is_internal).collect())
     }
 
     fn check_room(&self, all: &[Snapshot], bytes: u64) -> Result<(), Error> {

@@ -51,6 +51,8 @@ pub struct Blueprint {
     pub image: Option<String>,
     pub command: Option<Vec<String>>,
     pub limits: Limits,
+    /// Whether whoever named the image may use any that the host has.
+    pub is_operators: bool,
     /// Another path for the work directory, for programs that expect one.
     pub work_dir_alias: Option<String>,
 }

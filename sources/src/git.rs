@@ -6,8 +6,7 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use nix::sys::signal::{Signal, killpg};
-use nix::unistd::Pid;
+use rustix::process::{Pid, Resource, Rlimit, Signal, kill_process_group, prlimit};
 use secrecy::ExposeSecret;
 use tokio::io::AsyncReadExt;
 use tokio::process::Command;
@@ -20,6 +19,8 @@ use crate::{Archive, Fetcher, Git, SourceError, http};
 const OLDEST_GIT: (u32, u32) = (2, 37);
 const MEASURE_EVERY: Duration = Duration::from_millis(250);
 const MAX_COMPLAINT_BYTES: u64 = 16 << 10;
+/// A small repository of nested trees can make a checkout fill memory before it writes any file.
+const MAX_MEMORY_BYTES: u64 = 2 << 30;
 const REFS_PATH: &str = "/info/refs";
 
 /// The place and the settings of one clone.
@@ -139,7 +140,11 @@ impl Checkout {
             command.env(format!("GIT_CONFIG_KEY_{index}"), name).env(format!("GIT_CONFIG_VALUE_{index}"), value);
         }
         let mut child = command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::piped()).spawn()?;
-        let mut group = Group(child.id().map(|id| Pid::from_raw(id.cast_signed())));
+        let mut group = Group(child.id().and_then(|id| Pid::from_raw(id.cast_signed())));
+        let limit = Rlimit { current: Some(MAX_MEMORY_BYTES), maximum: Some(MAX_MEMORY_BYTES) };
+        if let Some(pid) = group.0 {
+            let _ = prlimit(Some(pid), Resource::Data, limit);
+        }
         let mut complaint = Vec::new();
         if let Some(mut stderr) = child.stderr.take() {
             (&mut stderr).take(MAX_COMPLAINT_BYTES).read_to_end(&mut complaint).await?;
@@ -160,7 +165,7 @@ impl Checkout {
 impl Drop for Group {
     fn drop(&mut self) {
         if let Some(group) = self.0 {
-            let _ = killpg(group, Signal::SIGKILL);
+            let _ = kill_process_group(group, Signal::KILL);
         }
     }
 }

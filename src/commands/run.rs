@@ -31,6 +31,7 @@ pub(crate) async fn run(arguments: Arguments) -> Result<ExitCode> {
         blueprint: Blueprint {
             image,
             command: Some(command).filter(|command| !command.is_empty()),
+            is_operators: true,
             ..Blueprint::default()
         },
         port,

@@ -255,6 +255,10 @@ async fn a_cached_private_image_goes_only_to_an_account_that_can_pull_it() {
     for name in [&image, &id, &id[7..19], "rig-bare"] {
         assert!(as_team("POST", "/v1/sandboxes", json!({ "image": name })).await.status >= 400, "{name}");
     }
+    let project = server.call("POST", "/v1/projects", json!({ "name": "p" })).await.json()["id"].take();
+    let token = server.call("POST", "/v1/tokens", json!({ "project_id": project })).await.json()["token"].take();
+    let as_project = server.call_as(token.as_str().unwrap(), "POST", "/v1/sandboxes", json!({ "image": image })).await;
+    as_project.assert_error(400, "credentials");
     as_team("PUT", &format!("/v1/registries/{address}"), json!({ "username": "team", "password": "registry-secret" }))
         .await
         .ok();
@@ -306,6 +310,10 @@ async fn an_update_looks_a_tag_up_again_and_keeps_the_work_directory() {
     assert_eq!(preview.get("/count").await.ok(), "1");
     preview.api("PATCH", "", json!({ "image": tag })).await.ok();
     assert_eq!(preview.get("/count").await.ok(), "2");
+    preview.sh("touch /installed").await;
+    preview.api("PATCH", "", json!({ "setup": "false" })).await.assert_error(422, "setup");
+    preview.api("PATCH", "", json!({ "image": tag })).await.ok();
+    preview.sh("test -e /installed").await;
 
     docker(&["tag", "rig-user", tag]).await;
     preview.api("PATCH", "", json!({ "image": tag })).await.ok();

@@ -29,7 +29,8 @@ async fn a_tarball_is_in_place_before_the_setup_and_the_command() {
     let mut beside = source("flat");
     beside["destination"] = "vendor/x".into();
     preview.api("POST", "/source", beside).await.ok();
-    assert_eq!(preview.sh("cat a vendor/x/a vendor/x/d/b").await, "134");
+    preview.api("POST", "/source", server.upload(&[("added", "5")]).await).await.ok();
+    assert_eq!(preview.sh("cat a vendor/x/a vendor/x/d/b added").await, "1345");
 
     for (path, status, reason) in
         [("missing", 400, "404"), ("page", 400, "not a whole tar"), ("large", 413, "larger than 1 MiB")]
@@ -112,7 +113,7 @@ async fn a_repository_is_cloned_at_any_revision_and_its_credential_stays_outside
     for (revision, version) in
         [("v1", "1"), (&second, "2"), (&first[..8], "1"), ("refs/pull/12/head", "2"), ("main", "3")]
     {
-        preview.api("POST", "/source", source(&url, revision.into())).await.ok();
+        preview.api("PATCH", "", json!({ "source": source(&url, revision.into()) })).await.ok();
         assert_eq!(preview.sh("cat version").await, version, "{revision}");
     }
     preview

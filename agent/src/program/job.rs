@@ -38,6 +38,8 @@ pub(crate) struct Job {
     pub(crate) log: Rc<Log>,
     /// Its first process, which leads its session. None if it could not be started.
     pub(crate) leader: Option<Pid>,
+    /// When it ended, or else when it began.
+    pub(crate) last_news: Cell<Instant>,
     terminal: RefCell<Option<File>>,
     input: Mutex<Option<pipe::Sender>>,
     fed: Cell<u64>,
@@ -70,7 +72,14 @@ impl Job {
             }
         };
         let terminal = RefCell::new(ends.terminal);
-        let job = Rc::new(Self { log, leader, terminal, input: Mutex::new(ends.input), fed: Cell::new(0) });
+        let job = Rc::new(Self {
+            log,
+            leader,
+            last_news: Instant::now().into(),
+            terminal,
+            input: Mutex::new(ends.input),
+            fed: Cell::new(0),
+        });
         if let Some(leader) = leader {
             spawn_local(job.clone().attend(ends.outputs, exit_of(leader), spec.timeout));
         }
@@ -144,6 +153,7 @@ impl Job {
             }
         }
         self.log.finish(Exit { code, timed_out, after });
+        self.last_news.set(Instant::now());
         self.terminal.take();
         *self.input.lock().await = None;
     }

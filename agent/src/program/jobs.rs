@@ -13,13 +13,12 @@ use wakegate_agent::protocol::{JobId, JobSpec, Launch, Progress};
 use crate::job::Job;
 
 const MAX_RUNNING: usize = 256;
-/// The jobs that have ended are forgotten, oldest first, past this many or this much output.
+/// The jobs that have ended are forgotten, in the order of their ends, past this many or this much output.
 const MAX_ENDED: usize = 100;
 const MAX_ENDED_BYTES: usize = 16 << 20;
 
 #[derive(Default)]
 pub(crate) struct Jobs {
-    /// Oldest first.
     all: RefCell<Vec<(JobId, Rc<Job>)>>,
     exits: RefCell<HashMap<Pid, oneshot::Sender<i32>>>,
 }
@@ -71,6 +70,7 @@ impl Jobs {
 
     fn make_room(&self, replaced: &JobId) {
         let mut all = self.all.borrow_mut();
+        all.sort_by_key(|(_, job)| job.last_news.get());
         let ended = || all.iter().filter(|(_, job)| !job.is_running());
         let (mut count, mut bytes) = (ended().count(), ended().map(|(_, job)| job.log.weight()).sum::<usize>());
         all.retain(|(id, job)| {

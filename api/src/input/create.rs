@@ -105,6 +105,7 @@ pub(crate) fn changes(fields: &mut Fields) -> Answer<Update> {
         image: fields.take_if("image", "the name of an image, such as node:26", |name: String| {
             is_image(name.trim()).then(|| name.trim().to_owned())
         })?,
+        is_operators: false,
         source: None,
         env: fields.take_env()?.map(Env::new),
         command: fields.take_command("command")?,

@@ -9,7 +9,7 @@ use axum::http::{HeaderMap, StatusCode};
 use schemars::JsonSchema;
 use serde::Serialize;
 use wakegate_lifecycle::backend::BackendError;
-use wakegate_lifecycle::{Class, Error, Owner, ProjectId, Record, Retry, Sandbox, Spec, State as Life};
+use wakegate_lifecycle::{Class, Error, Owner, ProjectId, Record, Retry, Sandbox, Spec, State as Life, Update};
 use wakegate_sources::{Source, SourceError};
 
 use super::SANDBOX;
@@ -109,6 +109,7 @@ impl Order {
         spec.retry = self.retry(&fields, record.as_deref())?;
         spec.waits = self.query.flag("wait")?.unwrap_or(true);
         spec.blueprint.work_dir_alias = self.caller.is_vercel.then(|| VERCEL_WORK_DIR.to_owned());
+        spec.blueprint.is_operators = self.caller.is_operator();
         create::fill(&mut spec, &mut fields, record.as_deref())?;
         if spec.has_unique_name && spec.name.as_deref().is_some_and(|name| RESERVED_NAMES.contains(&name)) {
             return Err(ApiError::field("name", "must not be sessions, snapshots or drives"));
@@ -213,10 +214,13 @@ async fn update(api: &Api, caller: &Caller, sandbox: &Arc<Sandbox>, mut fields: 
     if create::class(&mut fields)?.is_some_and(|class| class != record.class) {
         return Err(ApiError::field("persistent", "is fixed at creation; a fork can have another"));
     }
-    let mut update = create::changes(&mut fields)?;
+    let mut update = Update { is_operators: caller.is_operator(), ..create::changes(&mut fields)? };
     update.source =
         context(api, caller, record.owner.project).await?.take(&mut fields).await?.map(only_files).transpose()?;
     if let Some(id) = fields.take::<String>("currentSnapshotId", "a snapshot's id")? {
+        if update.may_fail() {
+            return Err(ApiError::field("currentSnapshotId", "goes only with tags, ports and timeout"));
+        }
         sandbox.roll_back(caller.snapshot(api, &id).await?).await?;
     }
     Ok(sandbox.update(update).await?)

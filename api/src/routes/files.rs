@@ -256,7 +256,7 @@ async fn write_batch(Inside(sandbox): Inside, State(api): State<Api>, mut fields
         let (path, mode, contents) = take_file(Fields::nested(&name, file, FILE)?, &format!("{name}."))?;
         let mut header = tar::Header::new_gnu();
         header.set_size(contents.len() as u64);
-        header.set_mode(mode.unwrap_or(0o644));
+        mode.into_iter().for_each(|mode| header.set_mode(mode));
         let path = Path::new(&work_dir).join(path).components().skip(1).collect::<std::path::PathBuf>();
         tar.append_data(&mut header, path, &contents[..])
             .map_err(|_| ApiError::field(&name, "its path names no file"))?;

@@ -144,6 +144,11 @@ async fn redeem_ticket(State(api): State<Api>, query: Query, upgrade: Upgrade) -
             let first = timeout(PING_EVERY, socket.recv()).await.ok().flatten().and_then(Result::ok);
             let spec = first.and_then(|first| start_spec(serde_json::from_str(first.to_text().ok()?).ok()?));
             let spec = spec.ok_or_else(|| ApiError::new(Code::Invalid, "the first message must be a start"))?;
+            if let Some(token) = &caller.token
+                && !api.sandboxes.accounts().is_valid(token).await
+            {
+                return Err(void());
+            }
             Ok(terminal.start(spec).await?.0)
         };
         let started = started.await;
@@ -170,6 +175,10 @@ fn start_spec(control: Control) -> Option<JobSpec> {
     })
 }
 
+fn void() -> ApiError {
+    ApiError::new(Code::Unauthorized, "the token no longer counts")
+}
+
 fn text(json: &Value) -> Message {
     Message::text(json.to_string())
 }
@@ -190,7 +199,7 @@ impl Terminal {
             let output = output?;
             tokio::select! {
                 biased;
-                () = dismissed => Err(ApiError::new(Code::Unauthorized, "the token no longer counts")),
+                () = dismissed => Err(void()),
                 typed = self.type_in(from_client) => typed.map(|()| None),
                 code = self.show(output, &mut to_client) => code,
             }

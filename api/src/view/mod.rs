@@ -77,6 +77,8 @@ struct Story {
     project_id: Option<i32>,
     #[serde(skip_serializing_if = "Option::is_none")]
     source_repo_url: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    source_revision: Option<String>,
     #[serde(rename = "sourceSnapshotId", skip_serializing_if = "Option::is_none")]
     source_snapshot_id: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -167,6 +169,7 @@ impl Story {
         Self {
             project_id: record.owner.project.map(|project| project.0),
             source_repo_url: recipe.repository.clone(),
+            source_revision: recipe.revision.clone(),
             source_snapshot_id: recipe.from_snapshot.map(String::from),
             forked_from: recipe.forked_from.map(String::from),
             checkpoint_status,

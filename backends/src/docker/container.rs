@@ -37,9 +37,9 @@ pub(super) struct Details {
     /// Where to get it again, if that very image is gone.
     pub(super) reference: String,
     pub(super) limits: Limits,
-    /// Whether the image is a snapshot's, which no registry has.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub(super) is_snapshot: bool,
+    /// If the image is a snapshot's, the one that its first sandbox started from.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) base: Option<String>,
     /// Whether it was pulled with an account's rights, so that the operator's must not be used to get it again.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(super) is_tenants: bool,
@@ -48,6 +48,10 @@ pub(super) struct Details {
 impl Details {
     pub(super) fn of(provision: &Provision) -> std::io::Result<Self> {
         Ok(serde_json::from_str(provision.details.get())?)
+    }
+
+    pub(super) fn first_image(self) -> String {
+        self.base.unwrap_or(self.image)
     }
 
     pub(super) fn to_json(&self) -> std::io::Result<Box<serde_json::value::RawValue>> {
@@ -89,8 +93,7 @@ pub(super) fn provision(
     exposed_ports.sort_unstable();
 
     let image = image.id.ok_or_else(|| BackendError::Failed("Docker gave no id for the image".to_owned()))?;
-    let details =
-        Details { image, reference: reference.to_owned(), limits, is_snapshot: false, is_tenants }.to_json()?;
+    let details = Details { image, reference: reference.to_owned(), limits, base: None, is_tenants }.to_json()?;
     Ok(Provision { work_dir: WORK_DIR.to_owned(), program, exposed_ports, details })
 }
 

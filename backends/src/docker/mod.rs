@@ -181,6 +181,12 @@ impl Backend for Docker {
     }
 
     async fn check(&self, _: SandboxId, blueprint: &Blueprint) -> Result<String> {
+        if blueprint.image.as_ref().is_some_and(|image| image.contains(snapshot::REPOSITORY)) {
+            return Err(BackendError::Refused {
+                field: "image",
+                reason: "is a snapshot's; use from_snapshot".to_owned(),
+            });
+        }
         self.check_enforceable(blueprint.limits).await.map(|()| container::WORK_DIR.to_owned())
     }
 
@@ -203,14 +209,14 @@ impl Backend for Docker {
     }
 
     fn has_same_root(&self, one: &Provision, other: &Provision) -> bool {
-        Details::of(one).is_ok_and(|one| Details::of(other).is_ok_and(|other| one.image == other.image))
+        Details::of(one).is_ok_and(|one| Details::of(other).is_ok_and(|other| one.first_image() == other.first_image()))
     }
 
     async fn create(&self, id: SandboxId, provision: &Provision, from: Option<SnapshotId>) -> Result<()> {
         let (docker, details) = (self.engine.client().await?, Details::of(provision)?);
         let Some(name) = from else { return self.create_container(id, &details, &[]).await };
         let volumes = snapshot::volumes(docker, &details, &self.folders.of_snapshot(name)).await?;
-        if details.is_snapshot {
+        if details.base.is_some() {
             snapshot::tag(docker, &details.image, id).await?;
         }
         self.create_container(id, &details, &Vec::from_iter(volumes.iter().map(|(path, _)| path.as_str()))).await?;

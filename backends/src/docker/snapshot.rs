@@ -20,7 +20,7 @@ use super::engine::{failed, found};
 use super::image;
 use crate::shelf::{Shelf, damaged};
 
-const REPOSITORY: &str = "wakegate-snapshot";
+pub(super) const REPOSITORY: &str = "wakegate-snapshot";
 
 pub(super) async fn take(
     docker: &bollard::Docker,
@@ -43,8 +43,10 @@ pub(super) async fn take(
     };
     let image =
         docker.commit_container(options, ContainerConfig::default()).await.map_err(failed("commit the container"))?.id;
-    let provision =
-        Provision { details: Details { image, is_snapshot: true, ..details }.to_json()?, ..provision.clone() };
+    let provision = Provision {
+        details: Details { image, base: Some(Details::of(provision)?.first_image()), ..details }.to_json()?,
+        ..provision.clone()
+    };
 
     let volumes = inspected.mounts.unwrap_or_default().into_iter().filter(|mount| mount.name.is_some());
     let (volumes, docker) = (Vec::from_iter(volumes.filter_map(|mount| mount.destination)), docker.clone());

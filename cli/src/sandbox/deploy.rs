@@ -143,9 +143,11 @@ impl Up {
                 client.call(Method::POST, &format!("{path}/destroy"), Value::Null).await?;
                 continue;
             }
-            // The same line that seeded it from its project brings that repository's newest commit.
-            if changes["source"].is_null() && project.is_some() && existing["source_repo_url"].is_string() {
-                changes["source"] = json!({ "type": "git", "depth": self.settings.depth });
+            // The same line that seeded it from its project brings the newest commit of the revision that it has.
+            if let Some(id) = project.filter(|_| changes["source"].is_null() && existing["source_repo_url"].is_string())
+                && client.get(&format!("/v1/projects/{id}")).await?["repo_url"] == existing["source_repo_url"]
+            {
+                changes["source"] = json!({ "type": "git", "revision": existing["source_revision"] });
             }
             let updated = Watcher::new(client).until_updated(&path, changes).await?;
             if updated["sandbox"]["state"] != "parked" {

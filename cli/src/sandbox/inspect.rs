@@ -32,6 +32,7 @@ const DETAILS: &[Column] = &[
     ("backend", "/backend"),
     ("image", "/image"),
     ("repository", "/source_repo_url"),
+    ("revision", "/source_revision"),
     ("project", "/project_id"),
     ("labels", "/labels"),
     ("checkpoint", "/initialCheckpointId"),

@@ -2,7 +2,7 @@ use wakegate_auth::{Login, Sealed};
 
 use super::{Account, Accounts, Owner};
 use crate::Error;
-use crate::backend::{Pull, registry_of};
+use crate::backend::registry_of;
 
 impl Accounts {
     pub async fn set_registry_login(&self, owner: &Owner, host: &str, login: &Login) -> Result<(), Error> {
@@ -35,16 +35,15 @@ impl Accounts {
         Ok(rows.into_iter().map(|(project, host)| (Owner::stored(account.0.clone(), project), host)).collect())
     }
 
-    /// The owner's rights to an image. A project's login comes before its account's.
-    pub(crate) async fn pull_for(&self, owner: &Owner, image: Option<&str>, refresh: bool) -> Result<Pull, Error> {
+    /// For an image's registry. A project's own comes before its account's.
+    pub(crate) async fn registry_login(&self, owner: &Owner, image: Option<&str>) -> Result<Option<Login>, Error> {
         let host = image.map(registry_of).unwrap_or_default();
         let query = sqlx::query_scalar(
             "SELECT login FROM registries WHERE account = $1 AND project IN (0, $2) AND host = $3 ORDER BY project DESC",
         );
         let query = query.bind(&owner.account.0).bind(owner.project_number().unwrap_or(0)).bind(&host);
         let open = |sealed| Login::open(self.verifier.keys(), &seal_owner(&owner.account, &host), &Sealed(sealed));
-        let login = query.fetch_optional(&self.pool).await?.map(open).transpose()?;
-        Ok(Pull { login, is_operator: owner.account == Account::admin(), refresh })
+        Ok(query.fetch_optional(&self.pool).await?.map(open).transpose()?)
     }
 }
 

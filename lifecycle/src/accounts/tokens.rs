@@ -106,13 +106,15 @@ impl Accounts {
         Ok(())
     }
 
+    pub async fn is_valid(&self, token: &Token) -> bool {
+        let found = sqlx::query("SELECT 1 FROM tokens WHERE id = $1").bind(&token.id).fetch_optional(&self.pool).await;
+        matches!(found, Ok(Some(_))) && token.expires_at.is_none_or(|at| at > Timestamp::now())
+    }
+
     /// Completes when the token is revoked or runs out, for the streams that it has opened.
     pub async fn until_void(&self, token: &Token) {
         let mut revocations = self.revocations.subscribe();
-        let revoked = async {
-            let find = || sqlx::query("SELECT 1 FROM tokens WHERE id = $1").bind(&token.id).fetch_optional(&self.pool);
-            while matches!(find().await, Ok(Some(_))) && revocations.changed().await.is_ok() {}
-        };
+        let revoked = async { while self.is_valid(token).await && revocations.changed().await.is_ok() {} };
         let _ = tokio::time::timeout(token.expires_at.map_or(std::time::Duration::MAX, Timestamp::remaining), revoked)
             .await;
     }

@@ -10,7 +10,7 @@ use wakegate_agent::{Agent, Heard};
 use wakegate_sources::{Archive, Source, SourceError};
 
 use super::{Run, Sandbox};
-use crate::backend::{Base, Provision};
+use crate::backend::{Base, Provision, Pull};
 use crate::state::Event;
 use crate::store::{Claims, Version};
 use crate::{Action, Blueprint, Checkpoint, Error, Notice, Pinned, Record, Snapshot, State};
@@ -120,6 +120,19 @@ impl Sandbox {
         self.step(version, Event::Provisioned).await
     }
 
+    /// For a creation that a crash has cut short.
+    pub(super) async fn rescue_setup_log(&self) {
+        let id = self.record().id;
+        if let Ok(backend) = self.backend()
+            && let Ok(Some((instance, _))) = backend.find(id).await
+        {
+            let run = Run::new(self.door.new_run(), instance);
+            run.wake_up();
+            self.attach(Some(run));
+            self.copy_jobs_out().await;
+        }
+    }
+
     /// Someone who was told of the sandbox finds it `failed`. Otherwise nothing stays.
     pub(super) async fn give_up(self: &Arc<Self>, version: &mut Version, error: &Error) -> Result<(), Error> {
         let mut record = Record::clone(&self.record());
@@ -137,8 +150,8 @@ impl Sandbox {
 
     pub(super) async fn provision_from_image(&self, blueprint: &Blueprint, refresh: bool) -> Result<Provision, Error> {
         let owner = self.record().owner.clone();
-        let pull = self.services.accounts.pull_for(&owner, blueprint.image.as_deref(), refresh).await?;
-        self.provision(blueprint, Base::Image(pull)).await
+        let login = self.services.accounts.registry_login(&owner, blueprint.image.as_deref()).await?;
+        self.provision(blueprint, Base::Image(Pull { login, is_operator: blueprint.is_operators, refresh })).await
     }
 
     pub(super) async fn provision(&self, blueprint: &Blueprint, base: Base<'_>) -> Result<Provision, Error> {
@@ -181,7 +194,7 @@ impl Sandbox {
         let furnish = async {
             if let Some(seed) = seed {
                 self.set_phase(Some(Phase::Seeding));
-                self.plant(run.instance.agent(), seed).await?;
+                self.plant(run.instance.agent(), seed, true).await?;
             }
             match record.recipe.setup.clone().filter(|_| runs_setup) {
                 Some(argv) => self.run_setup(run, argv).await,
@@ -191,9 +204,15 @@ impl Sandbox {
         self.unless_doomed(furnish).await
     }
 
-    pub(super) async fn plant(&self, agent: &Agent, Seed { archive, destination }: Seed) -> Result<(), Error> {
+    /// With `replaces`, what the last source brought and this one lacks is removed.
+    pub(super) async fn plant(
+        &self,
+        agent: &Agent,
+        Seed { archive, destination }: Seed,
+        replaces: bool,
+    ) -> Result<(), Error> {
         let max_bytes = self.services.settings.fetcher.max_bytes;
-        let how = Unpack { into: destination, max_bytes, strip_top: archive.strip_top, is_source: true };
+        let how = Unpack { into: destination, max_bytes, strip_top: archive.strip_top, is_source: replaces };
         let unpack = async {
             let mut transfer = agent.files(&FileRequest::Unpack(how)).await?;
             let (mut file, mut buffer) = (tokio::fs::File::from(archive.file), vec![0; MAX_CHUNK_BYTES]);

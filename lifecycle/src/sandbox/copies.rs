@@ -40,7 +40,7 @@ impl Sandbox {
         let hold_still = async {
             let record = self.settled(&mut version).await?;
             if record.state == State::Running {
-                self.door.shut();
+                self.shut_and_drain().await;
                 self.run_effect(&record, Effect::Freeze).await?;
             }
             Ok(record)

@@ -15,6 +15,9 @@ pub struct NewLink {
     pub single_use: bool,
 }
 
+/// A setup can take many minutes, and an edit must not take effect long after its caller has given up.
+const PATIENCE: Duration = Duration::from_secs(10);
+
 type Edited = Result<Arc<Record>, Error>;
 
 impl Sandbox {
@@ -124,7 +127,17 @@ impl Sandbox {
         let sandbox = self.clone();
         self.detached(async move {
             sandbox.refuse_if_doomed()?;
-            let mut version = sandbox.turn.lock().await;
+            let mut version = loop {
+                match tokio::time::timeout(PATIENCE, sandbox.turn.lock()).await {
+                    Ok(version) => break version,
+                    Err(_) if sandbox.phase().is_some() => {
+                        return Err(Error::Conflict(
+                            "the sandbox is being created or updated; try again after".to_owned(),
+                        ));
+                    }
+                    Err(_) => {}
+                }
+            };
             sandbox.refuse_if_doomed()?;
             let mut record = Record::clone(&sandbox.record());
             change(&mut record)?;

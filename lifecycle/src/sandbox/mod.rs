@@ -80,8 +80,6 @@ struct Volatile {
     /// What the last page-out freed.
     released_bytes: Option<u64>,
     phase: Option<Phase>,
-    /// What its jobs had used when it was last found idle.
-    job_cpu_time: Duration,
     idle_timer: Option<timers::Timer>,
     expiry_timer: Option<timers::Timer>,
 }

@@ -34,6 +34,8 @@ const SETTLED_CPU: Duration = Duration::from_millis(200);
 pub(super) struct Run {
     pub(super) id: RunId,
     pub(super) instance: Arc<dyn Instance>,
+    /// What its jobs had used when it was last found idle.
+    pub(super) job_cpu_time: Mutex<Duration>,
     awake_since: Mutex<Option<Instant>>,
     probes: Mutex<HashMap<Port, Arc<tokio::sync::Mutex<Probe>>>>,
 }
@@ -65,7 +67,13 @@ enum Finding {
 
 impl Run {
     pub(super) fn new(id: RunId, instance: Arc<dyn Instance>) -> Arc<Self> {
-        Arc::new(Self { id, instance, awake_since: Mutex::new(None), probes: Mutex::default() })
+        Arc::new(Self {
+            id,
+            instance,
+            job_cpu_time: Mutex::default(),
+            awake_since: Mutex::new(None),
+            probes: Mutex::default(),
+        })
     }
 
     pub(super) fn wake_up(&self) {

@@ -87,8 +87,9 @@ impl Sandbox {
 
     /// Whether they have worked since the last look. A job that ends takes its time out of the sum.
     async fn jobs_are_busy(&self) -> bool {
-        let Some(used) = self.fresh_status().await.map(|status| status.job_cpu_time) else { return false };
-        let before = std::mem::replace(&mut self.volatile.lock().job_cpu_time, used);
+        let Some((status, run)) = self.fresh_status().await.zip(self.run()) else { return false };
+        let (used, before) =
+            (status.job_cpu_time, std::mem::replace(&mut *run.job_cpu_time.lock(), status.job_cpu_time));
         used.checked_sub(before).unwrap_or(used) > self.record().idle_timeout / BUSY_SHARE
     }
 

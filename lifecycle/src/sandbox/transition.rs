@@ -110,7 +110,10 @@ impl Sandbox {
         let state = self.record().state;
         let fact = match state {
             State::Destroyed => return Ok(()),
-            State::Creating => return self.give_up(version, &Error::ServerRestarted).await,
+            State::Creating => {
+                self.rescue_setup_log().await;
+                return self.give_up(version, &Error::ServerRestarted).await;
+            }
             State::Destroying => Power::Off,
             _ => {
                 self.undo(version).await?;
@@ -332,8 +335,14 @@ impl Sandbox {
         }
     }
 
+    pub(super) async fn shut_and_drain(&self) {
+        if self.door.shut() {
+            self.drain().await;
+        }
+    }
+
     /// Polls, so that the end of a request need not look for anyone to notify.
-    pub(super) async fn drain(&self) {
+    async fn drain(&self) {
         let deadline = Instant::now() + DRAIN_TIMEOUT;
         while !self.door.is_empty() && Instant::now() < deadline {
             sleep(Duration::from_millis(1)).await;

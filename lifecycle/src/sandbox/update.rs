@@ -17,7 +17,7 @@ use super::run::Missed;
 use super::{Phase, Run, Sandbox};
 use crate::backend::{Base, Provision};
 use crate::record::Undo;
-use crate::state::{self, Effect};
+use crate::state::Effect;
 use crate::store::Version;
 use crate::{Blueprint, Env, Error, Labels, Limits, Pinned, Port, Problem, Record, State};
 
@@ -28,6 +28,8 @@ const PROBATION: Duration = Duration::from_secs(1);
 #[derive(Default)]
 pub struct Update {
     pub image: Option<String>,
+    /// As in a blueprint.
+    pub is_operators: bool,
     pub source: Option<Source>,
     pub env: Option<Env>,
     pub command: Option<Vec<String>>,
@@ -48,6 +50,14 @@ struct Work {
     has_new_image: bool,
     seed: Option<Seed>,
     runs_setup: bool,
+}
+
+impl Update {
+    /// Whether it asks for a new version, which may not start.
+    pub fn may_fail(&self) -> bool {
+        let given = [self.image.is_some(), self.source.is_some(), self.env.is_some(), self.command.is_some()];
+        given.contains(&true) || self.setup.is_some() || self.limits != Limits::default()
+    }
 }
 
 impl Sandbox {
@@ -83,7 +93,8 @@ impl Sandbox {
             let provision = Arc::new(sandbox.provision(&old.blueprint(), Base::Kept(saved)).await?);
             let restored = Record { provision, image: snapshot.image.clone(), ..Record::clone(&old) };
             sandbox.fall_back_on(&mut version, restored, Undo { files: Some(snapshot.id) }).await?;
-            sandbox.halt().await;
+            // If this fails, the undo stops it again.
+            let _ = sandbox.halt().await;
             sandbox.come_back(&mut version, old.state).await?;
             sandbox.note("rolled_back", json!({ "snapshot": snapshot.id }));
             Ok(sandbox.record.load_full())
@@ -99,6 +110,7 @@ impl Sandbox {
             image: update.image.clone().or_else(|| seen.image.clone()),
             command: update.command.take().or_else(|| seen.blueprint().command),
             limits: update.limits.or(seen.limits),
+            is_operators: update.is_operators,
             ..seen.blueprint()
         };
         let mut recipe = Arc::clone(&seen.recipe);
@@ -150,9 +162,9 @@ impl Sandbox {
     async fn replace(self: &Arc<Self>, version: &mut Version, new: Record, work: Work) -> Result<(), Error> {
         let (old, began) = (self.record.load_full(), Instant::now());
         self.fall_back_on(version, Record::clone(&old), Undo { files: None }).await?;
-        self.halt().await;
         let mut backup = None;
         let attempt = async {
+            self.halt().await?;
             if work.remakes || work.runs_setup || work.seed.is_some() {
                 self.set_phase(Some(Phase::Copying));
                 let snapshot = &backup.insert(self.save_files_internally().await?).snapshot;
@@ -161,7 +173,10 @@ impl Sandbox {
                 self.fall_back_on(version, fallback, Undo { files: Some(snapshot.id) }).await?;
             }
             let new = self.start_version(new, work, backup.as_ref()).await?;
-            let new = Record { undo: None, ..new }.moved_to(State::Running);
+            let new = match old.state {
+                State::Parked(_) => self.halt().await.map(|()| Record { undo: None, ..new }.stopped())?,
+                _ => Record { undo: None, ..new }.moved_to(State::Running),
+            };
             self.services.store.update(&new, version).await?;
             Ok::<_, Error>(new)
         };
@@ -170,9 +185,6 @@ impl Sandbox {
             self.forget_habits();
             self.touch();
             self.publish(new.clone(), began);
-            if let State::Parked(_) = old.state {
-                self.step(version, state::Event::Owner(crate::Action::Park)).await?;
-            }
         } else if !self.record().state.is_doomed() {
             self.set_phase(Some(Phase::Copying));
             self.come_back(version, old.state).await?;
@@ -243,12 +255,9 @@ impl Sandbox {
         Ok(())
     }
 
-    /// If the stop fails, so will what follows it, and the undo stops it again.
-    async fn halt(&self) {
-        if self.door.shut() {
-            self.drain().await;
-        }
-        let _ = self.run_effect(&self.record.load_full(), Effect::Stop).await;
+    async fn halt(&self) -> Result<(), Error> {
+        self.shut_and_drain().await;
+        self.run_effect(&self.record.load_full(), Effect::Stop).await
     }
 
     /// Returns to the record that was stored to fall back on.

@@ -40,11 +40,13 @@ impl Sandbox {
         let seed = self.fetch(Some(source)).await;
         self.set_phase(None);
         if let Some(seed) = seed? {
-            self.unless_doomed(self.plant(visit.agent(), seed)).await?;
+            self.unless_doomed(self.plant(visit.agent(), seed, false)).await?;
         }
         self.edit(None, move |record| {
-            let recipe = Arc::make_mut(&mut record.recipe);
-            recipe.repository = noted.repository.or(recipe.repository.take());
+            if record.recipe.repository.is_none() {
+                let recipe = Arc::make_mut(&mut record.recipe);
+                (recipe.repository, recipe.revision) = (noted.repository, noted.revision);
+            }
             Ok(())
         })
         .await

@@ -8,7 +8,7 @@ use wakegate_auth::Sealed;
 use super::{Store, StoreError, from_json, json};
 use crate::{SandboxId, Timestamp};
 
-/// Past this many, a sandbox's oldest jobs that are over are forgotten.
+/// Past this many, a sandbox's jobs that have been over for longest are forgotten.
 const KEPT_JOBS: i64 = 100;
 
 pub(crate) struct JobRow {
@@ -23,9 +23,10 @@ impl Store {
     /// Replaces a job of the same id, which `main` and `setup` have in every boot.
     pub(crate) async fn insert_job(&self, sandbox: SandboxId, job: &JobRow) -> Result<(), StoreError> {
         sqlx::query(
-            "INSERT INTO jobs (sandbox, id, boot, started_at, command, output_bytes) VALUES ($1, $2, $3, $4, $5, 0)
+            "INSERT INTO jobs (sandbox, id, boot, started_at, updated_at, command, output_bytes)
+             VALUES ($1, $2, $3, $4, $4, $5, 0)
              ON CONFLICT (sandbox, id) DO UPDATE
-             SET boot = $3, started_at = $4, command = $5, output_bytes = 0, output = NULL, ending = NULL",
+             SET boot = $3, started_at = $4, updated_at = $4, command = $5, output_bytes = 0, output = NULL, ending = NULL",
         )
         .bind(sandbox.to_string())
         .bind(job.id.to_string())
@@ -46,7 +47,7 @@ impl Store {
     ) -> Result<(), StoreError> {
         let (mut transaction, sandbox) = (self.pool.begin().await?, sandbox.to_string());
         sqlx::query(
-            "UPDATE jobs SET ending = $4, output_bytes = $5, output = $6
+            "UPDATE jobs SET ending = $4, output_bytes = $5, output = $6, updated_at = $7
              WHERE sandbox = $1 AND id = $2 AND boot = $3 AND ending IS NULL",
         )
         .bind(&sandbox)
@@ -55,16 +56,16 @@ impl Store {
         .bind(progress.exit.as_ref().map(json))
         .bind(progress.output_bytes.cast_signed())
         .bind(&output.0)
+        .bind(Timestamp::now().0)
         .execute(&mut *transaction)
         .await?;
         sqlx::query(
-            "DELETE FROM jobs WHERE sandbox = $1 AND id LIKE 'job%' AND (ending IS NOT NULL OR boot <> $2) AND id <> $4
-             AND started_at < (SELECT started_at FROM jobs WHERE sandbox = $1 ORDER BY started_at DESC LIMIT 1 OFFSET $3)",
+            "DELETE FROM jobs WHERE sandbox = $1 AND id LIKE 'job%' AND (ending IS NOT NULL OR boot <> $2) AND updated_at <
+                 (SELECT updated_at FROM jobs WHERE sandbox = $1 ORDER BY updated_at DESC LIMIT 1 OFFSET $3)",
         )
         .bind(&sandbox)
         .bind(boot)
         .bind(KEPT_JOBS - 1)
-        .bind(id.to_string())
         .execute(&mut *transaction)
         .await?;
         Ok(transaction.commit().await?)

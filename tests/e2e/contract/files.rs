@@ -9,6 +9,7 @@ on_every_backend!(
     any_bytes_go_in_and_come_out,
     a_large_file_streams_past_the_gateways_memory,
     a_write_is_whole_or_absent,
+    an_archive_of_a_growing_file_is_well_formed,
     no_path_leads_out_of_the_sandbox,
 );
 
@@ -25,7 +26,8 @@ async fn any_bytes_go_in_and_come_out(driver: Driver) {
     assert!(preview.api("POST", "/fs/read", json!({ "path": "ü x", "cwd": "a/b" })).await.body == bytes);
     let read = preview.get_json("/fs/read?path=a/b/%C3%BC+x").await;
     assert!(read == json!({ "path": "a/b/ü x", "contents_b64": encoded, "size": 1_000_001 }));
-    preview.api("PUT", "/fs/file?path=a/b/%C3%BC+x", Value::Null).await;
+    preview.api("PUT", "/fs/file?path=a/b/%C3%BC+x", json!(1)).await;
+    preview.api("POST", "/fs/write-batch", json!({ "files": [{ "path": path, "contents_b64": "" }] })).await.ok();
     let stat = preview.get_json("/fs/stat?path=a/b/%C3%BC+x").await;
     assert_eq!((&stat["size"], &stat["mode"]), (&json!(0), &json!(0o750)));
 
@@ -113,6 +115,8 @@ async fn no_path_leads_out_of_the_sandbox(driver: Driver) {
         let answer = preview.api("GET", &format!("/fs/file?path={path}"), Value::Null).await;
         assert!(matches!(answer.status, 400 | 404) && !answer.text().contains("s3cret"), "{path}: {answer:?}");
     }
+    let packed = preview.api("GET", "/fs/archive?path=/proc/self/environ", Value::Null).await;
+    assert!(!String::from_utf8_lossy(&packed.body).contains("PATH="));
     for path in [&format!("{outside_path}/new"), "out/new", "file"] {
         preview.api("PUT", &format!("/fs/file?path={path}"), json!("changed")).await;
     }
@@ -131,4 +135,14 @@ async fn no_path_leads_out_of_the_sandbox(driver: Driver) {
 
     assert_eq!(std::fs::read_dir(&outside).unwrap().count(), 1);
     assert_eq!(std::fs::read_to_string(outside.path().join("host")).unwrap(), "s3cret");
+}
+
+async fn an_archive_of_a_growing_file_is_well_formed(driver: Driver) {
+    let server = Server::start(driver);
+    let preview = server.create(json!({ "command": null })).await;
+    preview
+        .sh("mkdir d; touch d/a d/z; head -c 4000000 /dev/zero > d/log; (while :; do echo more; done >> d/log &)")
+        .await;
+    let packed = preview.api("GET", "/fs/archive?path=d", Value::Null).await.body;
+    assert_eq!(tar::Archive::new(&packed[..]).entries().unwrap().map(Result::unwrap).count(), 4);
 }

@@ -14,6 +14,7 @@ on_every_backend!(
     a_job_whose_boot_ends_is_lost_and_never_run_again,
     calls_wake_a_sleeper_and_reads_do_not,
     a_sleep_cuts_no_attached_command_off,
+    the_jobs_that_ended_last_are_kept,
     a_terminal_lasts_through_a_freeze_and_can_be_joined_again,
 );
 
@@ -223,6 +224,21 @@ async fn a_sleep_cuts_no_attached_command_off(driver: Driver) {
     preview.reaches("running").await;
     preview.act("park").await;
     assert_eq!(records(&Answer::read(stream).await)[1]["data"]["message"], "the sandbox is parked");
+}
+
+async fn the_jobs_that_ended_last_are_kept(driver: Driver) {
+    let server = Server::start(driver);
+    let preview = server.create(json!({ "command": null })).await;
+    let long = detach(&preview, json!({ "cmd": "until [ -e go ]; do sleep 0.02; done; echo built" })).await;
+    for _ in 0..120 {
+        preview.sh("true").await;
+    }
+    preview.sh("touch go").await;
+    assert_eq!(exit_code(&preview, &long).await, 0);
+    preview.sh("true").await;
+    preview.sleep("stopped").await;
+    assert_eq!(job(&preview, &long).await["stdout"], "built\n");
+    assert!((100..110).contains(&preview.get_json("/jobs").await["items"].as_array().unwrap().len()));
 }
 
 async fn read_until(socket: &mut Terminal, wanted: &str) {

@@ -37,6 +37,11 @@ async fn a_snapshot_keeps_processes_and_outlives_its_sandbox(driver: Driver) {
     let id = snapshot(&preview).await;
     assert_eq!(preview.get("/count").await.ok(), "2");
 
+    preview.sh("head -c 1200000 /dev/urandom > big").await;
+    for _ in 0..3 {
+        assert_eq!(preview.api("POST", "/snapshots?wait=true", json!({ "expiration": 1 })).await.status, 201);
+    }
+    assert_eq!(server.belongings().await.iter().filter(|name| name.starts_with("snap_")).count(), 2);
     preview.sh("head -c 3000000 /dev/urandom > big").await;
     preview.api("POST", "/snapshots?wait=true", Value::Null).await.assert_error(422, "quota");
     let listed = server.call("GET", "/v1/sandbox-snapshots?status=failed", Value::Null).await.json();
@@ -123,6 +128,9 @@ async fn an_update_holds_requests_and_keeps_the_link_and_the_data(driver: Driver
     assert_eq!(visitor.get("/count").await.ok(), "1");
     preview.api("PATCH", "", json!({ "env": { "V": "2" }, "timeout_secs": 70, "labels": { "a": "1" } })).await.ok();
     assert_eq!(visitor.get("/count").await.ok(), "2");
+    preview.act("park").await;
+    preview.api("PATCH", "", json!({ "env": { "V": "3" } })).await.ok();
+    assert_eq!((preview.state().await.as_str(), preview.fact()), ("parked stopped", "off"));
     preview.api("POST", "/destroy", Value::Null).await;
     assert_eq!(server.belongings().await, [""; 0]);
 }
@@ -178,12 +186,12 @@ async fn a_followed_creation_that_fails_stays_with_its_log(driver: Driver) {
     assert_eq!((&waited.json()["output"], server.belongings().await), (&json!("why\n"), vec![]));
 
     let begin = async |setup| server.api("POST", "", json!({ "setup": setup, "ports": [1], "wait": false })).await;
-    let (failing, endless) = (begin("echo why; exit 9").await, begin("sleep 1000").await);
+    let (failing, endless) = (begin("echo why; exit 9").await, begin("echo so far; sleep 1000").await);
     assert_eq!((endless.status, &endless.json()["sandbox"]["status"]), (202, &json!("pending")));
     let preview = server.preview(failing.json());
     assert_eq!(preview.get_json("?wait=true").await["sandbox"]["state"], "failed");
     eventually("the other's setup runs", async || {
-        server.preview(endless.json()).show().await["progress"]["step"] == "setup"
+        server.preview(endless.json()).api("GET", "/jobs/setup", Value::Null).await.json()["stdout"] == "so far\n"
     })
     .await;
     server.kill();
@@ -193,6 +201,7 @@ async fn a_followed_creation_that_fails_stays_with_its_log(driver: Driver) {
     assert_eq!(preview.show().await["failure"], "setup: it exited with code 9");
     assert_eq!(preview.get_json("/jobs/setup").await["stdout"], "why\n");
     assert_eq!(server.preview(endless.json()).show().await["failure"], "the server was restarted meanwhile");
+    assert_eq!(server.preview(endless.json()).get_json("/jobs/setup").await["stdout"], "so far\n");
     assert_eq!(server.belongings().await, [""; 0]);
 }
 

@@ -28,7 +28,6 @@ use crate::user::{Session, User, become_user};
 
 pub(crate) const FLAG: &str = "--files";
 pub(crate) const CONFINED_FLAG: &str = "--confined";
-const DEFAULT_MODE: u32 = 0o644;
 
 /// The files that a request may reach.
 struct Reach {
@@ -70,7 +69,6 @@ pub(crate) fn serve(work_dir: &Path, confined: bool) -> io::Result<()> {
         FileRequest::Write { path, mode } => reach.at(&path, |path| {
             // As an editor would, it writes to what a symlink leads to.
             let target = path.canonicalize().unwrap_or_else(|_| path.to_owned());
-            let mode = mode.unwrap_or_else(|| fs::metadata(&target).map_or(DEFAULT_MODE, |old| old.mode()));
             let mut staging = Staging::new(&reach);
             staging.add_file(target, mode, &mut contents())?;
             staging.commit().map(|()| FileAnswer::Done)

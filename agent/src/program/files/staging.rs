@@ -28,7 +28,14 @@ impl<'a> Staging<'a> {
         Self { reach, files: BTreeMap::new(), folders: BTreeMap::new(), shelves: HashMap::new(), next_name }
     }
 
-    pub(super) fn add_file(&mut self, target: PathBuf, mode: u32, contents: &mut impl Read) -> io::Result<File> {
+    /// Without a mode, it gets that of the file which it replaces.
+    pub(super) fn add_file(
+        &mut self,
+        target: PathBuf,
+        mode: Option<u32>,
+        contents: &mut impl Read,
+    ) -> io::Result<File> {
+        let mode = mode.unwrap_or_else(|| fs::metadata(&target).map_or(0o644, |old| old.permissions().mode()));
         let mut file = File::options().write(true).create_new(true).mode(0o600).open(self.reserve(target)?)?;
         io::copy(contents, &mut file)?;
         file.set_permissions(Permissions::from_mode(mode & 0o777))?;

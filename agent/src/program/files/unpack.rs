@@ -12,7 +12,7 @@ use wakegate_agent::archive::decompressed;
 use wakegate_agent::protocol::{SOURCE_LIST, Unpack};
 
 use super::staging::Staging;
-use super::{DEFAULT_MODE, Reach, about};
+use super::{Reach, about};
 
 pub(super) fn unpack(reach: &Reach, how: &Unpack, contents: impl BufRead) -> io::Result<()> {
     let into = reach.work_dir.join(&how.into);
@@ -41,7 +41,7 @@ fn stage_all(staging: &mut Staging<'_>, into: &Path, stream: impl Read) -> io::R
     for entry in archive.entries().map_err(damaged)? {
         let mut entry = entry.map_err(damaged)?;
         let (name, link) = (entry.path()?.into_owned(), entry.link_name()?.unwrap_or_default().into_owned());
-        let (mode, modified) = (entry.header().mode().unwrap_or(DEFAULT_MODE), entry.header().mtime().unwrap_or(0));
+        let (mode, modified) = (entry.header().mode().ok(), entry.header().mtime().unwrap_or(0));
         let staged = place(&name).and_then(|target| match entry.header().entry_type() {
             EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {
                 let file = staging.add_file(target, mode, &mut entry)?;
@@ -49,7 +49,7 @@ fn stage_all(staging: &mut Staging<'_>, into: &Path, stream: impl Read) -> io::R
                 let time = UNIX_EPOCH.checked_add(Duration::from_secs(modified)).filter(|_| modified > 0);
                 time.map_or(Ok(()), |time| file.set_modified(time))
             }
-            EntryType::Directory => staging.add_folder(target, mode),
+            EntryType::Directory => staging.add_folder(target, mode.unwrap_or(0o755)),
             EntryType::Symlink => staging.add_symlink(target, &link),
             EntryType::Link => staging.add_hard_link(target, &place(&link)?),
             EntryType::XGlobalHeader => Ok(()),
@@ -83,5 +83,5 @@ fn replace_source(reach: &Reach, staging: &mut Staging<'_>, into: &Path) -> io::
     }
     let names = staging.targets().filter_map(|target| target.strip_prefix(into).ok());
     let names = Vec::from_iter(names.map(|name| name.as_os_str().as_bytes())).join(&0);
-    staging.add_file(list, DEFAULT_MODE, &mut names.as_slice()).map(drop)
+    staging.add_file(list, None, &mut names.as_slice()).map(drop)
 }
