@@ -99,7 +99,9 @@ impl From<Error> for ApiError {
             Error::DidNotStart { output, .. } => {
                 return Self { output: Some(output.clone()), ..Self::new(Code::DidNotStart, &error) };
             }
-            Error::WrongState(State::Parked(_)) => Code::Parked,
+            Error::WrongState(State::Parked(_)) => {
+                return Self::new(Code::Parked, format_args!("{error}; resume it first"));
+            }
             Error::WrongState(_) | Error::Agent(AgentError::Gone) => Code::WrongState,
             Error::TooMany(..) | Error::Source(SourceError::Refused(_)) | Error::Agent(AgentError::Refused(_)) => {
                 Code::Invalid

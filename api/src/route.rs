@@ -17,7 +17,7 @@ use wakegate_lifecycle::Scope;
 use crate::Api;
 use crate::caller::Caller;
 use crate::error::{Answer, ApiError, Code};
-use crate::input::Field;
+use crate::input::{Field, Query};
 
 const MAX_JSON_BYTES: usize = 1 << 20;
 
@@ -41,6 +41,8 @@ pub(crate) struct Terms {
     pub(crate) answers: Vec<(u16, Content)>,
     /// For a client that takes the body of any error but 404 for the file that it asked for.
     breaks_errors_off: bool,
+    /// For a list, where a mistyped filter would select everything.
+    refuses_other_parameters: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -86,7 +88,7 @@ impl Route {
         handler: MethodRouter<Api>,
         summary: &'static str,
     ) -> Self {
-        let (query, fields, answers, raw_body, breaks_errors_off) = Default::default();
+        let (query, fields, answers, raw_body, breaks_errors_off, refuses_other_parameters) = Default::default();
         let max_json_bytes = MAX_JSON_BYTES;
         Self {
             terms: Terms {
@@ -100,6 +102,7 @@ impl Route {
                 raw_body,
                 answers,
                 breaks_errors_off,
+                refuses_other_parameters,
             },
             handler,
         }
@@ -108,6 +111,12 @@ impl Route {
     pub(crate) fn query(mut self, parameters: &[Field]) -> Self {
         self.terms.query.extend(parameters);
         self
+    }
+
+    /// Parameters that select from a list. Any that the route does not declare is refused.
+    pub(crate) fn filters(mut self, parameters: &[Field]) -> Self {
+        self.terms.refuses_other_parameters = true;
+        self.query(parameters)
     }
 
     pub(crate) fn takes(mut self, fields: &[Field]) -> Self {
@@ -152,7 +161,7 @@ impl Route {
         let guard = move |request: Request, next: Next| {
             let (api, terms) = (api.clone(), terms.clone());
             async move {
-                let is_vercel = crate::input::Query::of(request.uri()).get("teamId").is_some();
+                let is_vercel = Query::of(request.uri()).get("teamId").is_some();
                 let response = admit(api, &terms, request, next).await.into_response();
                 terms.suit_client(response, is_vercel)
             }
@@ -172,6 +181,10 @@ async fn admit(api: Api, terms: &Arc<Terms>, mut request: Request, next: Next) -
         Needs::Scope(scope) => caller.require(scope)?,
         Needs::Admin => caller.require_admin()?,
         Needs::AnyToken | Needs::Nothing => {}
+    }
+    if terms.refuses_other_parameters {
+        let ambient: &[&str] = if caller.is_vercel { &["teamId", "project", "projectId"] } else { &[] };
+        Query::of(&head.uri).allow_only(&terms.query, ambient)?;
     }
     head.extensions.insert(caller.clone());
     let response = next.run(Request::from_parts(head, body)).await;

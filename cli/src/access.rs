@@ -3,10 +3,12 @@
 use anyhow::{Context, Result};
 use clap::{Args, Subcommand};
 use reqwest::Method;
+use rustix::termios::LocalModes;
 use serde_json::{Value, json};
 
-use crate::client::{Client, segment};
+use crate::client::{Client, id_among, items, segment};
 use crate::print::{Column, cell};
+use crate::terminal::Terminal;
 
 const PROJECT: &[Column] = &[
     ("id", "/id"),
@@ -78,7 +80,10 @@ pub enum TokenCommand {
     #[command(alias = "ls")]
     List,
     /// Revoke a token, and end its streams
-    Revoke { id: String },
+    Revoke {
+        /// Its id, or its name
+        token: String,
+    },
 }
 
 #[derive(Subcommand)]
@@ -115,9 +120,8 @@ pub enum AccountCommand {
 /// Never from an argument, which every user of the machine can read.
 fn password(variable: &str) -> Result<String> {
     let typed = || {
-        if std::io::IsTerminal::is_terminal(&std::io::stdin()) {
-            eprint!("Password: ");
-        }
+        let _hidden =
+            Terminal::change(|modes| modes.local_modes.remove(LocalModes::ECHO)).inspect(|_| eprintln!("Password:"));
         std::io::stdin().lines().next()?.ok()
     };
     std::env::var(variable)
@@ -171,8 +175,10 @@ impl TokenCommand {
                 client.say(&made, cell(&made, "/token"))
             }
             Self::List => client.table(&client.get("/v1/tokens").await?, "tokens", TOKEN),
-            Self::Revoke { id } => {
-                client.call(Method::DELETE, &format!("/v1/tokens/{}", segment(&id)), Value::Null).await.map(drop)
+            Self::Revoke { token } => {
+                let id = id_among(items(&client.get("/v1/tokens").await?, "tokens"), "name", &token)?;
+                let id = id.context("there is no token with this id or name; see `wakegate token list`")?;
+                client.call(Method::DELETE, &format!("/v1/tokens/{id}"), Value::Null).await.map(drop)
             }
         }
     }

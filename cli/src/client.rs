@@ -137,7 +137,7 @@ impl Client {
         match items(&list, "sandboxes") {
             [] => Ok(None),
             [only] => Ok(Some(only.clone())),
-            _ => bail!("several sandboxes are named {name:?}; use an id"),
+            several => Err(ambiguous(several, name)),
         }
     }
 
@@ -153,6 +153,19 @@ impl Client {
 
 pub(crate) fn items<'a>(answer: &'a Value, key: &str) -> &'a [Value] {
     answer[key].as_array().map_or(&[], Vec::as_slice)
+}
+
+/// The id of the one thing that has the typed text as its id, or else under `key`.
+pub(crate) fn id_among(all: &[Value], key: &str, typed: &str) -> Result<Option<String>> {
+    match &Vec::from_iter(all.iter().filter(|item| item["id"] == typed || item[key] == typed).cloned())[..] {
+        several @ [_, _, ..] => Err(ambiguous(several, typed)),
+        found => Ok(found.first().and_then(|item| item["id"].as_str()).map(str::to_owned)),
+    }
+}
+
+fn ambiguous(several: &[Value], name: &str) -> anyhow::Error {
+    let ids = Vec::from_iter(several.iter().filter_map(|item| item["id"].as_str()));
+    anyhow!("several are named {name:?}; use an id: {}", ids.join(", "))
 }
 
 pub(crate) fn path_of(sandbox: &Value) -> String {

@@ -5,6 +5,7 @@ mod client;
 mod print;
 mod sandbox;
 mod snapshot;
+mod terminal;
 
 use std::process::ExitCode;
 

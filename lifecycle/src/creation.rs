@@ -110,6 +110,7 @@ impl Sandboxes {
             takes_exposed_ports: spec.ports.is_none(),
             snapshot: spec.snapshot.take(),
             source: spec.source.take(),
+            verifies: spec.verifies,
             runs_setup: spec.setup.is_some(),
         };
         let sandbox = Sandbox::new(record, Version::FIRST, services.clone());

@@ -35,6 +35,8 @@ pub struct Spec {
     /// Runs once, after the source is in place and before the command.
     pub setup: Option<Vec<String>>,
     pub checkpoint: bool,
+    /// Whether the creation fails unless the command starts well, as an update would.
+    pub verifies: bool,
     pub waits: bool,
     pub retry: Option<Retry>,
 }
@@ -98,6 +100,7 @@ impl Spec {
             source: None,
             setup: None,
             checkpoint: false,
+            verifies: false,
             waits: true,
             retry: None,
         }

@@ -34,7 +34,7 @@ struct Checkout {
 struct Group(Option<Pid>);
 
 pub(crate) async fn fetch(fetcher: &Fetcher, git: Git) -> Result<Archive, SourceError> {
-    check_version().await?;
+    check_git().await?;
     // Git may follow no redirect, since it would check none. This finds where they lead.
     let mut refs = git.url.clone();
     refs.0.set_path(&format!("{}{REFS_PATH}", git.url.0.path().trim_end_matches('/')));
@@ -66,7 +66,8 @@ pub(crate) async fn fetch(fetcher: &Fetcher, git: Git) -> Result<Archive, Source
     Ok(spawn_blocking(pack).await.map_err(io::Error::from)??)
 }
 
-async fn check_version() -> Result<(), SourceError> {
+/// Whether this host can clone.
+pub async fn check_git() -> Result<(), SourceError> {
     let said = Command::new("git").arg("version").output().await.map(|output| output.stdout).unwrap_or_default();
     let said = String::from_utf8_lossy_owned(said);
     let mut numbers = said.split([' ', '.', '\n']).filter_map(|word| word.parse().ok());

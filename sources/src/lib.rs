@@ -17,6 +17,7 @@ use tokio::io::AsyncWriteExt;
 use wakegate_auth::Login;
 
 pub use crate::address::SourceUrl;
+pub use crate::git::check_git;
 
 #[derive(Debug)]
 pub struct Source {

@@ -33,6 +33,10 @@ pub(crate) async fn doctor(loaded: &Loaded) -> Result<ExitCode> {
         vec![("data folder", data_folder(config)), ("certificate", certificate(loaded)), ("DNS", dns(config))];
     findings.extend(listeners(config));
     findings.extend([("open files", open_files()?), ("swap", swap()), ("process", process(config))]);
+    findings.push(match wakegate_sources::check_git().await {
+        Ok(()) => ("git", Good("repositories can be cloned".to_owned())),
+        Err(error) => ("git", Note(format!("{error} to seed a sandbox from a repository"))),
+    });
     match Docker::report_on(docker_options(config, "")).await {
         Ok(report) => findings.extend(docker(config, &report)),
         Err(error) => findings.push(("docker", Note(format!("{error}. `demo` and `run -- CMD` work without it")))),

@@ -94,7 +94,8 @@ async fn what_belongs_to_others_is_404_on_every_route() {
                     refused += 1;
                 }
             } else if method == "GET" {
-                let listed = server.call_as(token, "GET", &format!("{path}?after=0&follow=false"), Value::Null).await;
+                let query = if path == "/v1/events" { "?after=0&follow=false" } else { "" };
+                let listed = server.call_as(token, "GET", &format!("{path}{query}"), Value::Null).await;
                 assert!(!things.iter().any(|(_, thing)| listed.text().contains(thing)), "{path}: {}", listed.text());
             }
             assert!(

@@ -110,6 +110,7 @@ async fn a_list_is_filtered_and_its_cursor_outlasts_changes() {
     ] {
         assert_eq!(list(query).await.0, names, "{query}");
     }
+    server.api("GET", "?status=failed", Value::Null).await.assert_error(400, "the nearest is state");
     let (first, cursor) = list("?limit=1").await;
     all[2].api("POST", "/destroy", Value::Null).await;
     server.create(json!({ "name": "newer", "command": null })).await;

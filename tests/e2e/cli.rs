@@ -43,7 +43,7 @@ async fn up_creates_and_then_updates_from_a_folder() {
     let server = Server::start(Driver::Process);
     let write = |name: &str, text: &str| std::fs::write(server.folder.path().join(name), text).unwrap();
     write(".gitignore", "log\nlocal.env\n");
-    write("local.env", "\u{feff}# settings\r\nexport A=\"two words\"\r\nB=1\r\n");
+    write("local.env", "\u{feff}# settings\r\nexport A=\"two words\"\r\nB=pa$$word\r\n");
     write("page", "one");
     let (app, port) = (test_app(), free_port());
     let up = |setup| {
@@ -53,9 +53,13 @@ async fn up_creates_and_then_updates_from_a_folder() {
         )
     };
     assert!(fail(&server, &up("echo oh no; false")).contains("oh no\n"));
+    assert!(fail(&server, "sandbox up --name pr-12 --setup true").contains("give --password"));
+    let crash =
+        fail(&server, &format!("sandbox up --name pr-12 -p {port} --password '{PASSWORD}' -- 'echo crashed; exit 3'"));
+    assert!(crash.contains("crashed\n") && crash.contains("exited with code 3"), "{crash}");
     let preview = server.preview(serde_json::from_str(&run(&server, &up("cp page built"))).unwrap());
     assert_eq!(preview.created["sandbox"]["lifecycle"], "workspace");
-    assert_eq!(preview.sh("LC_ALL=C ls; echo $A/$B").await, "built\nconfig.toml\npage\ntwo words/1\n");
+    assert_eq!(preview.sh("LC_ALL=C ls; echo $A/$B").await, "built\nconfig.toml\npage\ntwo words/pa$$word\n");
     let mut visitor = preview.signed_in(Protocol::H2).await;
 
     write("page", "two");
@@ -65,6 +69,8 @@ async fn up_creates_and_then_updates_from_a_folder() {
     assert_eq!(visitor.get("/file?path=built").await.ok(), "two");
     assert_eq!(run(&server, "sandbox logs pr-12"), "test app is listening\n");
     assert!(run(&server, "sandbox share pr-12").starts_with(&format!("{}/__wakegate/login", preview.origin)));
+    assert!(fail(&server, "sandbox up --name pr-12 --ephemeral").contains("only at creation"));
+    assert!(fail(&server, "sandbox fork pr-12").contains("the original's port"));
     assert!(fail(&server, "sandbox create --name pr-12").contains("has this name already"));
 }
 
@@ -97,6 +103,7 @@ async fn exec_and_shell_pass_bytes_signals_and_the_exit_code() {
 
     let shell = run_with(&server, "sandbox shell box -c sh", b"test -t 0 && echo $((6 * 7)); exit 3\n");
     assert!(String::from_utf8_lossy(&shell.stdout).contains("42") && shell.status.code() == Some(3), "{shell:?}");
+    assert!(run_with(&server, "sandbox shell box", b"true\n").status.success());
 }
 
 #[tokio::test]
@@ -134,16 +141,18 @@ async fn the_rest_of_the_api_is_a_line_away() {
     let as_team = command(&server, "sandbox list --json").env("WAKEGATE_TOKEN", &token).output().unwrap();
     assert!(String::from_utf8(as_team.stdout).unwrap().contains(r#""sandboxes": []"#));
     assert!(run(&server, "token list --account team").contains("sandboxes:read"));
+    run(&server, "token revoke ci --account team");
+    assert!(!command(&server, "sandbox list").env("WAKEGATE_TOKEN", &token).output().unwrap().status.success());
     assert!(run_with(&server, "registry login registry.test --username me", b"s3cret\n").status.success());
     assert!(run(&server, "registry list").contains("registry.test") && !server.has_stored("s3cret"));
 
     run(&server, "project create site");
     run(&server, "sandbox create --name a --project site -l team=web -l old=1");
     assert_eq!(run(&server, "sandbox label a pr=12 old-"), "pr=12,team=web\n");
-    let snapshot: Value = serde_json::from_str(&run(&server, "snapshot create a --label clean --json")).unwrap();
+    run(&server, "snapshot create a --label clean");
     run(&server, "sandbox exec a touch later");
     run(&server, "sandbox fork a --name b");
-    run(&server, &format!("sandbox rollback a {}", snapshot["id"]));
+    run(&server, "sandbox rollback a clean");
     assert_eq!(
         (run(&server, "sandbox exec a ls"), run(&server, "sandbox exec b ls")),
         (String::new(), "later\n".to_owned())

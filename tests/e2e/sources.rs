@@ -144,6 +144,8 @@ async fn a_repository_is_cloned_at_any_revision_and_its_credential_stays_outside
     }
     assert!(!server.has_stored(GIT_PASSWORD) && !project.to_string().contains("s3cret"));
     assert_eq!(std::fs::read_dir(server.state_file("scratch")).unwrap().count(), 0);
+    seeded.api("PATCH", "", json!({ "source": server.upload(&[("plain", "")]).await })).await.ok();
+    assert_eq!(seeded.sh("ls; ls .git/HEAD").await, "plain\n.git/HEAD\n");
     let elsewhere = json!({ "repo_url": format!("{origin}/other") });
     assert_eq!(
         server.call("PATCH", &format!("/v1/projects/{}", project["id"]), elsewhere).await.json()["has_credential"],

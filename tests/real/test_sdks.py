@@ -92,7 +92,7 @@ def test_python(gateway, token, tarball, monkeypatch):
 
             snapshot = box.snapshot()
             with (
-                sdk.create_sandbox(source=sdk.SnapshotSource(snapshot_id=snapshot.id)) as copy,
+                sdk.create_sandbox(source=sdk.SnapshotSource(snapshot_id=snapshot.id), __wait=False) as copy,
                 sdk.fork_sandbox(source_sandbox="py", name="py-fork") as fork,
             ):
                 assert copy.fs.read_bytes("made/deep/bytes") == fork.fs.read_bytes("made/deep/bytes") == contents

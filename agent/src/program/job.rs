@@ -188,7 +188,10 @@ fn spawn(launch: &Launch, spec: &JobSpec) -> io::Result<(Pid, Ends)> {
     };
     become_user(&mut command, user, session);
     let child = command.envs(&launch.env).envs(&spec.env).env(JOB_VARIABLE, "1").spawn().map_err(|error| {
-        io::Error::new(error.kind(), format!("cannot run {name:?} in {}: {error}", directory.display()))
+        let is_there = error.kind() == io::ErrorKind::NotFound && name.contains('/') && directory.join(name).exists();
+        let hint =
+            if is_there { ". It is there, so its interpreter is missing, or its #! line ends in CRLF" } else { "" };
+        io::Error::new(error.kind(), format!("cannot run {name:?} in {}: {error}{hint}", directory.display()))
     })?;
     Ok((Pid::from_raw(child.id().cast_signed()), ends))
 }

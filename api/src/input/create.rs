@@ -43,6 +43,7 @@ pub(crate) const FIXED: &[Field] = &[
     optional("from_snapshot", Kind::Text, "A snapshot to start from, instead of an image"),
     optional("initial_checkpoint", Kind::Flag, "Snapshots a workspace before its command first starts"),
     optional("initialCheckpoint", Kind::Flag, "The same"),
+    optional("verify", Kind::Flag, "Fails unless a port accepts, as an update would"),
     optional("wait", Kind::Flag, "false answers at once, with 202"),
     optional("preview_access", rules::ACCESS, "Who gets in"),
     optional("preview_allowed_cidrs", super::TEXTS, "Addresses or networks. Empty allows all"),
@@ -86,6 +87,7 @@ pub(crate) fn fill(spec: &mut Spec, fields: &mut Fields, original: Option<&Recor
     spec.has_unique_name |= fields.take_flag("unique_name")?.unwrap_or(false);
     spec.backend = fields.take_word("backend", "a string", |name| Some(name.to_owned()))?;
     spec.namespace = fields.take_line("projectId")?.or(spec.namespace.take());
+    spec.verifies = fields.take_flag("verify")?.unwrap_or(false);
     spec.waits = fields.take_flag("wait")?.unwrap_or(spec.waits);
     spec.checkpoint =
         fields.take_flag("initial_checkpoint")?.or(fields.take_flag("initialCheckpoint")?).unwrap_or(false);

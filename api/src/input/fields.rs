@@ -56,7 +56,10 @@ impl Fields {
             strsim::sorensen_dice(&name, &typed) + strsim::normalized_damerau_levenshtein(&name, &typed)
         };
         Err(match known.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b))) {
-            Some(nearest) => ApiError::field(&unknown, format_args!("unknown field; the nearest is {nearest}")),
+            Some(nearest) => ApiError::field(
+                &unknown,
+                format_args!("unknown field; the nearest is {nearest}, of {}", known.join(", ")),
+            ),
             None => ApiError::field(&unknown, "unknown field; this call takes none"),
         })
     }
@@ -115,12 +118,12 @@ impl Fields {
 
     /// The fields of an object inside this one, named `outer.inner`.
     pub(crate) fn take_object(&mut self, name: &str, known: &[Field]) -> Result<Self, ApiError> {
-        Self::nested(name, self.take(name, "an object")?.unwrap_or_default(), known)
+        Self::nested(&format!("{name}."), self.take(name, "an object")?.unwrap_or_default(), known)
     }
 
-    pub(crate) fn nested(name: &str, inner: Map<String, Value>, known: &[Field]) -> Result<Self, ApiError> {
-        let fields = Self(inner.into_iter().map(|(key, value)| (format!("{name}.{key}"), value)).collect());
-        fields.allow_only(&format!("{name}."), known).map(|()| fields)
+    pub(crate) fn nested(prefix: &str, inner: Map<String, Value>, known: &[Field]) -> Result<Self, ApiError> {
+        let fields = Self(inner.into_iter().map(|(key, value)| (format!("{prefix}{key}"), value)).collect());
+        fields.allow_only(prefix, known).map(|()| fields)
     }
 }
 

@@ -5,6 +5,7 @@ use axum::extract::FromRequestParts;
 use axum::http::Uri;
 use axum::http::request::Parts;
 
+use super::{Field, Fields};
 use crate::error::{Answer, ApiError};
 
 const DEFAULT_PAGE_SIZE: usize = 20;
@@ -14,6 +15,12 @@ pub(crate) struct Query(Vec<(String, String)>);
 impl Query {
     pub(crate) fn of(uri: &Uri) -> Self {
         Self(form_urlencoded::parse(uri.query().unwrap_or_default().as_bytes()).into_owned().collect())
+    }
+
+    /// `ambient` are those that a client sends with every call.
+    pub(crate) fn allow_only(&self, known: &[Field], ambient: &[&str]) -> Answer<()> {
+        let given = self.0.iter().filter(|(name, _)| !ambient.contains(&name.as_str()));
+        Fields::nested("", given.map(|(name, _)| (name.clone(), serde_json::Value::Null)).collect(), known).map(drop)
     }
 
     pub(crate) fn all<'a>(&'a self, name: &'a str) -> impl Iterator<Item = &'a str> {

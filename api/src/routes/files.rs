@@ -40,7 +40,7 @@ const CWD: Field = optional("cwd", Kind::Text, "Where a relative path starts");
 const FILE: &[Field] = &[
     PATH,
     required("contents_b64", Kind::Text, "Base64"),
-    optional("mode", Kind::Whole, "Default: that of the file that it replaces, or 0644"),
+    optional("mode", Kind::Whole, "In decimal, so 420 is 0644. Default: that of the file that it replaces, or 0644"),
 ];
 
 pub(super) fn routes() -> Vec<Route> {
@@ -241,7 +241,9 @@ fn take_file(mut fields: Fields, prefix: &str) -> Answer<(String, Option<u32>, V
     let [path, contents, mode] = ["path", "contents_b64", "mode"].map(|name| format!("{prefix}{name}"));
     Ok((
         fields.take_path(&path)?.ok_or_else(|| ApiError::required(&path))?,
-        fields.take_in(&mode, 0..=0o777)?,
+        fields.take_if(&mode, "in decimal, up to 511: 420 for 0644, or 493 for 0755", |mode| {
+            (mode <= 0o777).then_some(mode)
+        })?,
         fields.take_base64(&contents)?.ok_or_else(|| ApiError::required(&contents))?,
     ))
 }
@@ -253,7 +255,8 @@ async fn write_batch(Inside(sandbox): Inside, State(api): State<Api>, mut fields
     let mut tar = tar::Builder::new(Vec::new());
     for (index, file) in files.into_iter().enumerate() {
         let name = format!("files[{index}]");
-        let (path, mode, contents) = take_file(Fields::nested(&name, file, FILE)?, &format!("{name}."))?;
+        let prefix = format!("{name}.");
+        let (path, mode, contents) = take_file(Fields::nested(&prefix, file, FILE)?, &prefix)?;
         let mut header = tar::Header::new_gnu();
         header.set_size(contents.len() as u64);
         mode.into_iter().for_each(|mode| header.set_mode(mode));

@@ -29,6 +29,7 @@ const FILTERS: &[Field] = &[
     optional("class", Kind::Word(&["ephemeral", "workspace"]), "The same"),
     optional("project_id", Kind::Whole, "The project"),
     optional("label", TEXTS, "KEY=VALUE, exact and case-sensitive. All must match"),
+    optional("labels", TEXTS, "The same"),
     optional("metadata", TEXTS, "The same"),
     optional("tags", TEXTS, "The same, as KEY:VALUE"),
     optional("since", Kind::Whole, "Created at this Unix millisecond or later"),
@@ -53,17 +54,17 @@ pub(super) fn routes() -> Vec<Route> {
     let order = [optional("sortBy", Kind::Word(&["createdAt", "name"]), "Default: createdAt")];
     vec![
         get("/v1/sandboxes", READ, list, "List sandboxes, newest first")
-            .query(FILTERS)
+            .filters(FILTERS)
             .query(PAGES)
             .query(&more)
             .gives::<List>(200),
         get("/v2/sandboxes", READ, named, "List sandboxes")
-            .query(FILTERS)
+            .filters(FILTERS)
             .query(CURSORS)
             .query(&order)
             .gives::<NamedList>(200),
         get("/v2/sandboxes/sessions", READ, sessions, "List sessions: one a sandbox")
-            .query(FILTERS)
+            .filters(FILTERS)
             .query(CURSORS)
             .gives::<Sessions>(200),
     ]
@@ -126,7 +127,7 @@ fn conditions<'a>(caller: &'a Caller, query: &'a Query) -> Answer<Vec<Condition<
     if !states.is_empty() {
         all.push(Box::new(move |record| states.iter().any(|state| state == record.state.name())));
     }
-    for (name, separator) in [("label", '='), ("metadata", '='), ("tags", ':')] {
+    for (name, separator) in [("label", '='), ("labels", '='), ("metadata", '='), ("tags", ':')] {
         for text in query.all(name) {
             let pair = text.split_once(separator).or_else(|| text.split_once([':', '=']));
             let (key, value) = pair.ok_or_else(|| ApiError::field(name, "must be KEY=VALUE"))?;

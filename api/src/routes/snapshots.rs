@@ -33,6 +33,8 @@ const FILTERS: &[Field] = &[
     optional("project_id", Kind::Whole, "The project"),
     optional("sandbox_id", Kind::Text, "The sandbox that it was taken of"),
     optional("name", Kind::Text, "That sandbox's name"),
+    optional("since", Kind::Whole, "Taken at this Unix millisecond or later"),
+    optional("until", Kind::Whole, "Taken before it"),
     optional("status", Kind::Word(STATUSES), "Only these"),
 ];
 
@@ -48,7 +50,7 @@ pub(super) fn routes() -> Vec<Route> {
             .gives::<View>(202)
             .gives::<View>(201),
         post(at("rollback"), WRITE, roll_back, "Return the files to a snapshot").takes(&target).gives::<Envelope>(200),
-        get(all, READ, list, "List snapshots, newest first").query(FILTERS).query(PAGES).gives::<List>(200),
+        get(all, READ, list, "List snapshots, newest first").filters(FILTERS).query(PAGES).gives::<List>(200),
         get(format!("{all}/storage-summary"), READ, summary, "Show the use of the quota").gives::<Summary>(200),
         get(format!("{all}/{{snapshot}}"), READ, show, "Show a snapshot").gives::<View>(200),
         delete(format!("{all}/{{snapshot}}"), WRITE, remove, "Delete a snapshot").gives_nothing(204),
@@ -59,10 +61,11 @@ pub(super) fn routes() -> Vec<Route> {
             .takes(OPTIONS)
             .gives::<WithSession>(200),
         get("/v1/sandboxes/snapshots", READ, list_v1, "List snapshots")
-            .query(FILTERS)
+            .filters(FILTERS)
+            .query(&CURSORS[..1])
             .gives::<VercelList<Numbered>>(200),
         get("/v2/sandboxes/snapshots", READ, list_v2, "List snapshots")
-            .query(FILTERS)
+            .filters(FILTERS)
             .query(CURSORS)
             .gives::<VercelList<Cursored>>(200),
         get("/v2/sandboxes/snapshots/tree", READ, no_tree, "Refused"),

@@ -20,8 +20,10 @@ use crate::print::byte_bar;
 #[derive(Clone, Copy)]
 pub(super) enum Selection {
     Everything,
-    /// What git would track.
-    Source,
+    /// Without `.git`, and with `ignores` without what `.gitignore` names.
+    Source {
+        ignores: bool,
+    },
 }
 
 pub(super) async fn copy(client: &Client, from: &str, to: &str) -> Result<()> {
@@ -74,7 +76,7 @@ pub(super) fn with_tar(
     let mut file = tempfile::tempfile()?;
     let pack = |to: &mut dyn Write| match selection {
         Selection::Everything => Ok(wakegate_agent::archive::pack(folder, Path::new("."), to)?),
-        Selection::Source => pack_source(folder, to),
+        Selection::Source { ignores } => pack_source(folder, ignores, to),
     };
     let mut writer = BufWriter::with_capacity(256 << 10, &file);
     // Compressing takes longer than loopback does.
@@ -90,21 +92,29 @@ pub(super) fn with_tar(
     Ok(request.header(CONTENT_TYPE, media_type).body(streamed(file)?))
 }
 
-fn pack_source(folder: &Path, to: &mut dyn Write) -> Result<()> {
+fn pack_source(folder: &Path, ignores: bool, to: &mut dyn Write) -> Result<()> {
     // A server's own data folder, with its token and its key, is often right beside the project.
     let is_wanted =
         |entry: &ignore::DirEntry| entry.file_name() != ".git" && !entry.path().join("wakegate.db").exists();
     let mut tar = tar::Builder::new(to);
     tar.follow_symlinks(false);
     tar.sparse(false);
-    for entry in
-        ignore::WalkBuilder::new(folder).hidden(false).require_git(false).filter_entry(is_wanted).build().skip(1)
+    let mut files = 0;
+    for entry in ignore::WalkBuilder::new(folder)
+        .standard_filters(ignores)
+        .hidden(false)
+        .require_git(false)
+        .filter_entry(is_wanted)
+        .build()
+        .skip(1)
     {
         let entry = entry?;
         if entry.file_type().is_some_and(|kind| kind.is_file() || kind.is_dir() || kind.is_symlink()) {
             tar.append_path_with_name(entry.path(), entry.path().strip_prefix(folder)?)?;
+            files += usize::from(entry.file_type().is_some_and(|kind| !kind.is_dir()));
         }
     }
+    eprintln!("Files to send: {files}{}", if ignores { ", without what .gitignore names" } else { "" });
     Ok(tar.finish()?)
 }
 

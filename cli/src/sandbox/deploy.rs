@@ -50,6 +50,9 @@ struct Settings {
     /// Send this folder as the source, without .git and what .gitignore names
     #[arg(long, value_name = "FOLDER", conflicts_with_all = ["git", "revision", "tarball"])]
     dir: Option<PathBuf>,
+    /// With --dir, send what .gitignore names too
+    #[arg(long, requires = "dir")]
+    no_ignore: bool,
     #[command(flatten)]
     repository: Repository,
     /// Fetch only this many commits
@@ -125,37 +128,61 @@ impl Up {
         let mut changes = self.settings.changeable(client).await?;
         let mut may_race = true;
         loop {
-            let Some(existing) = client.sandbox_named(&self.name, project).await? else {
-                let body = self.settings.for_creation(changes.clone(), Some(self.name.clone()), project);
-                match client.call(Method::POST, "/v1/sandboxes", body).await {
-                    // Another `up` has just taken the name.
-                    Err(error)
-                        if may_race && error.downcast_ref().is_some_and(|it: &Refusal| it.code == "conflict") =>
-                    {
-                        may_race = false
-                    }
-                    begun => return Watcher::new(client).until_created(&path_of(&begun?["sandbox"])).await,
+            match self.existing(client, project).await? {
+                Some(failed) if failed["state"] == "failed" => self.clear_away(client, &failed).await?,
+                Some(existing) => {
+                    self.settings.check_fits(&existing)?;
+                    self.settings.complete_source(client, &mut changes["source"], &existing).await?;
+                    return update(client, &path_of(&existing), changes).await;
                 }
-                continue;
-            };
-            let path = path_of(&existing);
-            if existing["state"] == "failed" {
-                client.call(Method::POST, &format!("{path}/destroy"), Value::Null).await?;
-                continue;
+                None => {
+                    let mut body = self.settings.for_creation(changes.clone(), Some(self.name.clone()), project);
+                    body["verify"] = true.into();
+                    match client.call(Method::POST, "/v1/sandboxes", body).await {
+                        // Another `up` has just taken the name.
+                        Err(error)
+                            if may_race && error.downcast_ref().is_some_and(|it: &Refusal| it.code == "conflict") =>
+                        {
+                            may_race = false
+                        }
+                        begun => return Watcher::new(client).until_created(&path_of(&begun?["sandbox"])).await,
+                    }
+                }
             }
-            // The same line that seeded it from its project brings the newest commit of the revision that it has.
-            if let Some(id) = project.filter(|_| changes["source"].is_null() && existing["source_repo_url"].is_string())
-                && client.get(&format!("/v1/projects/{id}")).await?["repo_url"] == existing["source_repo_url"]
-            {
-                changes["source"] = json!({ "type": "git", "revision": existing["source_revision"] });
-            }
-            let updated = Watcher::new(client).until_updated(&path, changes).await?;
-            if updated["sandbox"]["state"] != "parked" {
-                return Ok(updated);
-            }
-            return client.call(Method::POST, &format!("{path}/resume"), Value::Null).await;
         }
     }
+
+    async fn existing(&self, client: &Client, project: Option<i64>) -> Result<Option<Value>> {
+        let existing = client.sandbox_named(&self.name, project).await?;
+        if existing.is_none() && project.is_some() {
+            let elsewhere = client.sandbox_named(&self.name, None).await.ok().flatten();
+            ensure!(
+                elsewhere.is_none_or(|other| !other["project_id"].is_null()),
+                "{} exists outside any project, and cannot be moved into one; delete it, or leave --project out",
+                self.name
+            );
+        }
+        Ok(existing)
+    }
+
+    /// Nothing of a failed creation is kept, so a line without its password would open what was meant to be gated.
+    async fn clear_away(&self, client: &Client, failed: &Value) -> Result<()> {
+        ensure!(
+            failed["preview_access"] == "public" || self.settings.password.is_some(),
+            "{} failed and is made afresh, so give --password and its other options again, or delete it first",
+            self.name
+        );
+        eprintln!("{} had failed; making it afresh, from these options alone", self.name);
+        client.call(Method::POST, &format!("{}/destroy", path_of(failed)), Value::Null).await.map(drop)
+    }
+}
+
+async fn update(client: &Client, path: &str, changes: Value) -> Result<Value> {
+    let updated = Watcher::new(client).until_updated(path, changes).await?;
+    if updated["sandbox"]["state"] != "parked" {
+        return Ok(updated);
+    }
+    client.call(Method::POST, &format!("{path}/resume"), Value::Null).await
 }
 
 impl Settings {
@@ -164,7 +191,9 @@ impl Settings {
         let is_git = git.git.is_some() || git.revision.is_some() || (self.project.is_some() && self.depth.is_some());
         ensure!(is_git || (git.git_user.is_none() && self.depth.is_none()), "--git-user and --depth go with --git");
         let source = match (&self.dir, &self.tarball) {
-            (Some(folder), _) => json!({ "type": "upload", "upload_id": upload(client, folder).await? }),
+            (Some(folder), _) => {
+                json!({ "type": "upload", "upload_id": upload(client, folder, !self.no_ignore).await? })
+            }
             (_, Some(url)) => json!({ "type": "tarball", "url": url }),
             _ if is_git => json!({
                 "type": "git", "url": git.git, "revision": git.revision, "depth": self.depth, "username": git.git_user,
@@ -178,6 +207,34 @@ impl Settings {
             "labels": self.labels.clone().map(BTreeMap::from_iter), "timeout_secs": self.idle, "cpu_limit": self.cpus,
             "memory_limit_mb": self.memory,
         }))
+    }
+
+    /// The line that created a sandbox must update it too, so options for creation pass if they agree with it.
+    fn check_fits(&self, existing: &Value) -> Result<()> {
+        for (option, fits) in [
+            ("--backend", self.backend.as_ref().is_none_or(|backend| existing["backend"] == **backend)),
+            ("--from-snapshot", self.from_snapshot.as_ref().is_none_or(|id| existing["sourceSnapshotId"] == **id)),
+            ("--ephemeral", !self.ephemeral || existing["lifecycle"] == "ephemeral"),
+            ("--checkpoint", !self.checkpoint || existing["initialCheckpointStatus"].is_string()),
+        ] {
+            ensure!(fits, "{option} counts only at creation, and the sandbox was created otherwise");
+        }
+        Ok(())
+    }
+
+    /// `--revision` alone means the repository that the sandbox has, and `--project` alone its revision of the project's.
+    async fn complete_source(&self, client: &Client, source: &mut Value, existing: &Value) -> Result<()> {
+        let repository = &existing["source_repo_url"];
+        if self.project.is_none() && source["type"] == "git" && source["url"].is_null() {
+            source["url"] = repository.clone();
+        } else if self.project.is_some()
+            && source.is_null()
+            && repository.is_string()
+            && client.get(&format!("/v1/projects/{}", existing["project_id"])).await?["repo_url"] == *repository
+        {
+            *source = json!({ "type": "git", "revision": existing["source_revision"] });
+        }
+        Ok(())
     }
 
     fn for_creation(&self, mut body: Value, name: Option<String>, project: Option<i64>) -> Value {
@@ -197,9 +254,10 @@ impl Settings {
     }
 }
 
-async fn upload(client: &Client, folder: &Path) -> Result<Value> {
+async fn upload(client: &Client, folder: &Path, ignores: bool) -> Result<Value> {
     ensure!(folder.is_dir(), "--dir: {} is no folder", folder.display());
-    let request = copy::with_tar(client, client.request(Method::POST, "/v1/uploads"), folder, Selection::Source)?;
+    let request =
+        copy::with_tar(client, client.request(Method::POST, "/v1/uploads"), folder, Selection::Source { ignores })?;
     Ok(client.json(request).await?["upload_id"].take())
 }
 
@@ -220,12 +278,19 @@ impl<'a> Watcher<'a> {
         if failure.starts_with("setup") {
             self.follow_setup(path);
         }
+        let (client, has_run) = (self.client, failure.starts_with("command"));
         self.finish().await?;
+        if has_run {
+            let _ = exec::print_log(client, path, "main", false, Destination::Above(ProgressBar::hidden())).await;
+        }
         bail!("{failure}")
     }
 
     async fn until_updated(mut self, path: &str, changes: Value) -> Result<Value> {
-        let outcome = self.during(path, self.client.call(Method::PATCH, path, changes)).await;
+        let outcome = match self.during(path, self.client.call(Method::PATCH, path, changes)).await {
+            Err(error) if !error.is::<Refusal>() => return Err(error),
+            outcome => outcome,
+        };
         let has_shown_setup = self.finish().await?;
         outcome.map_err(|error| match error.downcast::<Refusal>() {
             Ok(refusal) => {
@@ -249,6 +314,7 @@ impl<'a> Watcher<'a> {
         };
         tokio::select! {
             outcome = work => outcome,
+            _ = tokio::signal::ctrl_c() => bail!("interrupted, but the server goes on; `wakegate sandbox show` tells how"),
             never = watch => never,
         }
     }

@@ -60,7 +60,7 @@ pub(super) struct Variables {
     /// A variable. A bare NAME takes its value from here, which keeps a secret off the command line
     #[arg(short, long, value_name = "NAME=VALUE")]
     env: Vec<String>,
-    /// Variables from a .env file
+    /// Variables from a .env file. A $ in it stays as it is
     #[arg(long, value_name = "FILE")]
     env_file: Option<PathBuf>,
 }
@@ -76,11 +76,13 @@ impl Variables {
         let mut all = BTreeMap::new();
         if let Some(file) = &self.env_file {
             let text = std::fs::read_to_string(file).with_context(|| format!("cannot read {}", file.display()))?;
-            for (index, pair) in dotenvy::from_read_iter(text.trim_start_matches('\u{feff}').as_bytes()).enumerate() {
-                // The library's error quotes the line, which may be a secret.
-                all.extend([pair.map_err(|_| {
-                    anyhow!("{}: variable {} is not NAME=VALUE; quote a value with spaces", file.display(), index + 1)
-                })?]);
+            // The library would take `$word` in a password for a variable. No value can hold NUL, so that stands in.
+            let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('$', "\0");
+            for (number, pair) in (1..).zip(dotenvy::from_read_iter(text.as_bytes())) {
+                // Its error quotes the line, which may be a secret.
+                let hint = "is not NAME=VALUE; quote a value with spaces";
+                let (name, value) = pair.map_err(|_| anyhow!("{}: variable {number} {hint}", file.display()))?;
+                all.insert(name, value.replace('\0', "$"));
             }
         }
         for text in &self.env {

@@ -28,6 +28,7 @@ const LISTED: &[Column] = &[
     ("labels", "/labels"),
 ];
 const DETAILS: &[Column] = &[
+    ("busy with", "/progress/step"),
     ("class", "/lifecycle"),
     ("backend", "/backend"),
     ("image", "/image"),
@@ -86,6 +87,7 @@ pub(super) fn show(client: &Client, envelope: &Value) -> Result<()> {
     rows.extend(DETAILS.iter().map(|(heading, pointer)| (*heading, cell(sandbox, pointer))));
     rows.extend(items(envelope, "routes").iter().map(|route| ("link", cell(route, "/url"))));
     rows.push(("access", access));
+    rows.extend(sandbox["app"]["log_tail"].is_string().then(|| ("output", "see `wakegate sandbox logs`".to_owned())));
     let filled = rows.into_iter().filter(|(_, text)| !text.is_empty());
     client.print(envelope, filled.map(|(heading, text)| vec![heading.to_owned(), text]))
 }

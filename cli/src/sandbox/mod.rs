@@ -15,7 +15,7 @@ use reqwest::Method;
 use serde_json::{Value, json};
 
 use self::inspect::show;
-use crate::client::{Client, segment};
+use crate::client::{Client, id_among, items, segment};
 use crate::print::{cell, spinner};
 
 /// The exit code of `exec` and `shell` when the fault is not the command's, as in Docker.
@@ -32,12 +32,18 @@ pub enum Command {
     List(inspect::Filters),
     /// Show a sandbox and its links
     Show(One),
-    /// Run a command, and exit with its code
+    /// Run a command, and exit with its code. For one that needs a terminal, use `shell`
     Exec(exec::Exec),
     /// Open a terminal
     Shell(shell::Shell),
     /// Copy a file or a folder in or out. The sandbox's side is written SANDBOX:PATH
-    Cp { from: String, to: String },
+    Cp {
+        from: String,
+        to: String,
+        /// Folders are always copied whole
+        #[arg(short, short_alias = 'R', hide = true)]
+        recursive: bool,
+    },
     /// List a folder
     Files {
         sandbox: String,
@@ -72,8 +78,14 @@ pub enum Command {
         sandbox: String,
         #[arg(long)]
         name: Option<String>,
+        /// Other ports than the original's. On the process backend, two sandboxes cannot share one
+        #[arg(short, long = "port", value_name = "N", value_delimiter = ',')]
+        ports: Option<Vec<u16>>,
+        /// Another command than the original's, after --
+        #[arg(last = true, value_name = "CMD")]
+        command: Option<Vec<String>>,
     },
-    /// Return its files to a snapshot
+    /// Return its files to a snapshot, named by its id or its label
     Rollback { sandbox: String, snapshot: String },
     /// Put it to sleep now
     Sleep {
@@ -126,7 +138,7 @@ pub struct Share {
     /// List the links instead
     #[arg(long, conflicts_with = "revoke")]
     list: bool,
-    /// Revoke a link instead
+    /// Revoke a link instead, by its id in --list
     #[arg(long, value_name = "ID")]
     revoke: Option<String>,
 }
@@ -159,7 +171,7 @@ impl Command {
             Self::Up(up) => show(client, &up.run(client).await?),
             Self::List(filters) => filters.list(client).await,
             Self::Show(One { sandbox }) => show(client, &client.get(&client.sandbox(&sandbox).await?).await?),
-            Self::Cp { from, to } => copy::copy(client, &from, &to).await,
+            Self::Cp { from, to, recursive: _ } => copy::copy(client, &from, &to).await,
             Self::Files { sandbox, path } => inspect::files(client, &sandbox, &path).await,
             Self::Logs(logs) => logs.run(client).await,
             Self::Jobs(One { sandbox }) => {
@@ -180,14 +192,32 @@ impl Command {
             }
             Self::Label { sandbox, changes } => relabel(client, &sandbox, &changes).await,
             Self::Events { sandbox } => inspect::events(client, sandbox).await,
-            Self::Fork { sandbox, name } => {
+            Self::Fork { sandbox, name, ports, command } => {
+                let original = client.get(&client.sandbox(&sandbox).await?).await?;
+                if original["sandbox"]["backend"] == "process"
+                    && ports.is_none()
+                    && !items(&original, "routes").is_empty()
+                {
+                    bail!(
+                        "on the process backend the fork would take the original's port; give it --port and a command"
+                    );
+                }
                 let copying = spinner("Copying the files");
-                let body = json!({ "name": name, "unique_name": true, "lifecycle": "workspace" });
+                let body = json!({
+                    "name": name, "unique_name": true, "lifecycle": "workspace", "ports": ports,
+                    "command": command.as_deref().map(exec::argv),
+                });
                 let fork = call(Method::POST, &sandbox, "fork", body).await?;
                 drop(copying);
                 show(client, &fork)
             }
-            Self::Rollback { sandbox, snapshot } => act(sandbox, "rollback", json!({ "snapshot_id": snapshot })).await,
+            Self::Rollback { sandbox, snapshot } => {
+                let id = client.sandbox(&sandbox).await?.replace("/v1/sandboxes/", "");
+                let own =
+                    client.get(&format!("/v1/sandbox-snapshots?page_size=100&status=ready&sandbox_id={id}")).await?;
+                let snapshot = id_among(items(&own, "snapshots"), "label", &snapshot)?.unwrap_or(snapshot);
+                act(id, "rollback", json!({ "snapshot_id": snapshot })).await
+            }
             Self::Sleep { sandbox, depth } => act(sandbox, "sleep", json!({ "depth": depth })).await,
             Self::Extend { sandbox, seconds } => act(sandbox, "extend-timeout", json!({ "extra_secs": seconds })).await,
             Self::Pause(One { sandbox }) => act(sandbox, "pause", Value::Null).await,

@@ -1,11 +1,13 @@
 //! `shell`: this terminal, joined to one in the sandbox.
 
+use std::time::Duration;
+
 use anyhow::{Result, bail};
 use clap::Args;
 use futures_util::{SinkExt, StreamExt};
 use reqwest::Method;
-use rustix::stdio::{stdin, stdout};
-use rustix::termios::{OptionalActions, Termios, tcgetattr, tcgetwinsize, tcsetattr};
+use rustix::stdio::stdout;
+use rustix::termios::{Termios, tcgetwinsize};
 use serde_json::{Value, json};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_tungstenite::WebSocketStream;
@@ -16,23 +18,25 @@ use tokio_tungstenite::tungstenite::protocol::Role;
 use super::exec::{Destination, standard_input};
 use crate::client::Client;
 use crate::print::cell;
+use crate::terminal::Terminal;
 
 /// Ctrl-D, which ends the input of a terminal.
 const END_OF_INPUT: &[u8] = &[4];
+/// A shell drops one that comes before it has set its terminal up.
+const REPEAT_END_EVERY: Duration = Duration::from_millis(200);
+/// Ctrl-], as in telnet.
+const LEAVE: &[u8] = &[0x1d];
 
 #[derive(Args)]
 pub struct Shell {
     sandbox: String,
-    /// A name under which the terminal lives on, and can be joined again
+    /// A name under which the terminal lives on, and can be joined again. Ctrl-] leaves it
     #[arg(long)]
     tab: Option<String>,
     /// A shell line to run instead of a shell
     #[arg(short, long, value_name = "LINE")]
     command: Option<String>,
 }
-
-/// Puts the terminal's settings back when it is dropped.
-struct RawMode(Termios);
 
 impl Shell {
     /// Returns the shell's exit code.
@@ -52,14 +56,18 @@ impl Shell {
             WebSocketStream::from_raw_socket(upgraded, Role::Client, None).await.split();
 
         let (mut resizes, mut terminate) = (signal(SignalKind::window_change())?, signal(SignalKind::terminate())?);
-        let _raw = RawMode::enter();
+        let raw = Terminal::change(Termios::make_raw);
         let send = async {
             let mut keys = standard_input();
             loop {
                 tokio::select! {
                     typed = keys.recv() => match typed {
+                        Some(bytes) if bytes == LEAVE && raw.is_some() => return anyhow::Ok(()),
                         Some(bytes) => to_server.send(Message::binary(bytes)).await?,
-                        None => return to_server.send(Message::binary(END_OF_INPUT)).await,
+                        None => {
+                            to_server.send(Message::binary(END_OF_INPUT)).await?;
+                            tokio::time::sleep(REPEAT_END_EVERY).await;
+                        }
                     },
                     _ = resizes.recv() => {
                         let (cols, rows) = window_size();
@@ -82,11 +90,10 @@ impl Shell {
             }
             bail!("the connection broke")
         };
-        // If sending fails, receiving says why.
-        let send = async { (send.await.ok(), std::future::pending().await) };
         tokio::select! {
             code = receive => code,
-            (_, never) = send => never,
+            // If sending fails, receiving says why.
+            Ok(()) = send => Ok(0),
             _ = terminate.recv() => bail!("terminated"),
         }
     }
@@ -94,20 +101,4 @@ impl Shell {
 
 fn window_size() -> (u16, u16) {
     tcgetwinsize(stdout()).ok().filter(|size| size.ws_col > 0).map_or((80, 24), |size| (size.ws_col, size.ws_row))
-}
-
-impl RawMode {
-    /// None if standard input is no terminal.
-    fn enter() -> Option<Self> {
-        let before = tcgetattr(stdin()).ok()?;
-        let mut raw = before.clone();
-        raw.make_raw();
-        tcsetattr(stdin(), OptionalActions::Now, &raw).ok().map(|()| Self(before))
-    }
-}
-
-impl Drop for RawMode {
-    fn drop(&mut self) {
-        let _ = tcsetattr(stdin(), OptionalActions::Now, &self.0);
-    }
 }

@@ -25,6 +25,7 @@ pub(crate) struct Order {
     pub(crate) snapshot: Option<Pinned>,
     pub(crate) source: Option<Source>,
     pub(crate) runs_setup: bool,
+    pub(crate) verifies: bool,
 }
 
 /// A source that has been fetched.
@@ -116,12 +117,16 @@ impl Sandbox {
         if held {
             run.instance.agent().release().await.map_err(Error::CannotStart)?;
         }
+        if order.verifies {
+            self.set_phase(Some(Phase::Starting));
+            self.unless_doomed(self.prove(&run, &self.record.load_full(), "command: it did not start")).await?;
+        }
         self.set_phase(None);
         self.step(version, Event::Provisioned).await
     }
 
-    /// For a creation that a crash has cut short.
-    pub(super) async fn rescue_setup_log(&self) {
+    /// For a creation that a crash has cut short, so that its logs can be saved.
+    pub(super) async fn attach_to_remains(&self) {
         let id = self.record().id;
         if let Ok(backend) = self.backend()
             && let Ok(Some((instance, _))) = backend.find(id).await
@@ -129,7 +134,6 @@ impl Sandbox {
             let run = Run::new(self.door.new_run(), instance);
             run.wake_up();
             self.attach(Some(run));
-            self.copy_jobs_out().await;
         }
     }
 
@@ -145,6 +149,7 @@ impl Sandbox {
             recipe.checkpoint = Some(Checkpoint::Failed);
         }
         self.replace_record(record);
+        self.copy_jobs_out().await;
         self.step(version, Event::GivenUp).await
     }
 

@@ -81,7 +81,8 @@ impl Sandbox {
                 rows.push(self.main_row(run.as_deref()));
             }
         }
-        self.describe(rows).await?.pop().ok_or(Error::NotFound("command"))
+        let missing = if *id == JobId::main() { "log: the sandbox has no supervised command" } else { "command" };
+        self.describe(rows).await?.pop().ok_or(Error::NotFound(missing))
     }
 
     pub fn job_log(self: &Arc<Self>, id: JobId, follow: bool) -> JobLog {

@@ -111,7 +111,7 @@ impl Sandbox {
         let fact = match state {
             State::Destroyed => return Ok(()),
             State::Creating => {
-                self.rescue_setup_log().await;
+                self.attach_to_remains().await;
                 return self.give_up(version, &Error::ServerRestarted).await;
             }
             State::Destroying => Power::Off,

@@ -212,11 +212,13 @@ impl Sandbox {
         self.furnish(&run, &new, work.seed, work.runs_setup).await?;
         self.set_phase(Some(Phase::Starting));
         run.instance.agent().release().await.map_err(Error::CannotStart)?;
-        self.unless_doomed(self.prove(&run, &new)).await.map(|()| new)
+        self.unless_doomed(self.prove(&run, &new, "the new version did not start, so the old one stays"))
+            .await
+            .map(|()| new)
     }
 
     /// Waits for one of the ports to accept, as a visitor would.
-    async fn prove(&self, run: &Run, record: &Record) -> Result<(), Error> {
+    pub(super) async fn prove(&self, run: &Run, record: &Record, if_not: &str) -> Result<(), Error> {
         let (agent, patience) = (run.instance.agent(), self.services.settings.wake_timeout);
         let problem = match record.ports.first() {
             _ if record.provision.program.argv.is_empty() => return Ok(()),
@@ -241,10 +243,7 @@ impl Sandbox {
             }
         };
         let output = agent.status().await.map(|status| status.log_tail).unwrap_or_default();
-        Err(Error::DidNotStart {
-            reason: format!("the new version did not start, so the old one stays. {problem}"),
-            output,
-        })
+        Err(Error::DidNotStart { reason: format!("{if_not}. {problem}"), output })
     }
 
     /// Stores the record as a stopped sandbox's. In memory it keeps its state, so that requests wait and are not refused.

@@ -223,7 +223,7 @@ async fn a_sleep_cuts_no_attached_command_off(driver: Driver) {
     preview.act("sleep").await;
     preview.reaches("running").await;
     preview.act("park").await;
-    assert_eq!(records(&Answer::read(stream).await)[1]["data"]["message"], "the sandbox is parked");
+    assert_eq!(records(&Answer::read(stream).await)[1]["data"]["message"], "the sandbox is parked; resume it first");
 }
 
 async fn the_jobs_that_ended_last_are_kept(driver: Driver) {

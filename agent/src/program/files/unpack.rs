@@ -74,10 +74,13 @@ fn relative(name: &Path) -> io::Result<PathBuf> {
 /// What the app or its setup has made stays, such as a database or `node_modules`.
 fn replace_source(reach: &Reach, staging: &mut Staging<'_>, into: &Path) -> io::Result<()> {
     let list = into.join(SOURCE_LIST);
+    // Half of a repository is none, and it may hold commits that were made here.
+    let spared = (!staging.brings_file(&into.join(".git/HEAD"))).then(|| into.join(".git"));
     for name in fs::read(&list).unwrap_or_default().split(|byte| *byte == 0).filter(|name| !name.is_empty()) {
         let old = into.join(relative(Path::new(OsStr::from_bytes(name)))?);
         let is_ours = || old.parent().is_some_and(|folder| reach.check(folder).is_ok());
-        if !staging.brings_file(&old) && is_ours() && fs::remove_file(&old).is_ok() {
+        let is_spared = spared.as_ref().is_some_and(|folder| old.starts_with(folder));
+        if !is_spared && !staging.brings_file(&old) && is_ours() && fs::remove_file(&old).is_ok() {
             let _ = old.ancestors().skip(1).take_while(|folder| *folder != into).try_for_each(fs::remove_dir);
         }
     }
