@@ -24,7 +24,7 @@ pub struct Accounts {
 
 /// An account's name, which is also its id.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Account(pub(crate) String);
+pub struct Account(Box<str>);
 
 /// What a thing belongs to, and also how far a token reaches.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -38,13 +38,13 @@ impl Account {
 
     /// The admin token's own.
     pub fn admin() -> Self {
-        Self("admin".to_owned())
+        Self("admin".into())
     }
 
     pub fn parse(text: &str) -> Option<Self> {
         let name = text.trim().to_ascii_lowercase();
         let is_plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte));
-        (is_plain && (1..=63).contains(&name.len())).then_some(Self(name))
+        (is_plain && (1..=63).contains(&name.len())).then(|| Self(name.into()))
     }
 }
 
@@ -64,7 +64,7 @@ impl Owner {
     }
 
     pub(crate) fn stored(account: String, project: Option<i32>) -> Self {
-        Self { account: Account(account), project: project.map(ProjectId) }
+        Self { account: Account(account.into()), project: project.map(ProjectId) }
     }
 
     pub(crate) fn project_number(&self) -> Option<i32> {
@@ -79,7 +79,7 @@ impl Accounts {
 
     pub async fn create(&self, account: &Account) -> Result<(), Error> {
         let insert = sqlx::query("INSERT INTO accounts (name, created_at) VALUES ($1, $2)");
-        let inserted = insert.bind(&account.0).bind(Timestamp::now().0).execute(&self.pool).await;
+        let inserted = insert.bind(&*account.0).bind(Timestamp::now().0).execute(&self.pool).await;
         inserted.map(drop).map_err(Error::taken("an account"))
     }
 
@@ -89,7 +89,7 @@ impl Accounts {
     }
 
     pub async fn exists(&self, account: &Account) -> Result<bool, Error> {
-        let found = sqlx::query("SELECT 1 FROM accounts WHERE name = $1").bind(&account.0);
+        let found = sqlx::query("SELECT 1 FROM accounts WHERE name = $1").bind(&*account.0);
         Ok(found.fetch_optional(&self.pool).await?.is_some())
     }
 }

@@ -50,7 +50,7 @@ impl Accounts {
              WHERE projects.account = $2 AND projects.created_at = $7",
         )
         .bind(project.id.0)
-        .bind(&project.account.0)
+        .bind(&*project.account.0)
         .bind(&project.name)
         .bind(repository.map(|repository| repository.url.to_string()))
         .bind(repository.and_then(|repository| repository.revision.as_deref()))
@@ -64,12 +64,12 @@ impl Accounts {
     }
 
     pub async fn projects(&self, account: &Account) -> Result<Vec<Project>, Error> {
-        let query = sqlx::query("SELECT * FROM projects WHERE account = $1 ORDER BY name").bind(&account.0);
+        let query = sqlx::query("SELECT * FROM projects WHERE account = $1 ORDER BY name").bind(&*account.0);
         query.fetch_all(&self.pool).await?.iter().map(|row| self.read_project(row)).collect()
     }
 
     pub async fn project(&self, account: &Account, id: ProjectId) -> Result<Project, Error> {
-        let query = sqlx::query("SELECT * FROM projects WHERE account = $1 AND id = $2").bind(&account.0).bind(id.0);
+        let query = sqlx::query("SELECT * FROM projects WHERE account = $1 AND id = $2").bind(&*account.0).bind(id.0);
         self.read_project(&query.fetch_optional(&self.pool).await?.ok_or(Error::NotFound("project"))?)
     }
 
@@ -78,7 +78,7 @@ impl Accounts {
         let mut transaction = self.pool.begin().await?;
         let delete = "DELETE FROM projects WHERE id = $1
                       AND NOT EXISTS (SELECT 1 FROM sandboxes WHERE account = $2 AND project = $1)";
-        let delete = sqlx::query(delete).bind(project.id.0).bind(&project.account.0);
+        let delete = sqlx::query(delete).bind(project.id.0).bind(&*project.account.0);
         if delete.execute(&mut *transaction).await?.rows_affected() == 0 {
             return Err(Error::Conflict("the project still has sandboxes".to_owned()));
         }

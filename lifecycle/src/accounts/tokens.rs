@@ -75,7 +75,7 @@ impl Accounts {
         )
         .bind(&token.id)
         .bind(ApiToken::digest_of(secret.expose_secret()))
-        .bind(&token.owner.account.0)
+        .bind(&*token.owner.account.0)
         .bind(token.owner.project_number())
         .bind(&token.name)
         .bind(Vec::from_iter(token.scopes.iter().map(|scope| scope.as_str())).join(" "))
@@ -93,12 +93,12 @@ impl Accounts {
     }
 
     pub async fn tokens(&self, account: &Account) -> Result<Vec<Token>, Error> {
-        let query = sqlx::query("SELECT * FROM tokens WHERE account = $1 ORDER BY created_at DESC").bind(&account.0);
+        let query = sqlx::query("SELECT * FROM tokens WHERE account = $1 ORDER BY created_at DESC").bind(&*account.0);
         Ok(query.try_map(|row| Token::read(&row)).fetch_all(&self.pool).await?)
     }
 
     pub async fn revoke(&self, account: &Account, id: &str) -> Result<(), Error> {
-        let query = sqlx::query("DELETE FROM tokens WHERE account = $1 AND id = $2").bind(&account.0).bind(id);
+        let query = sqlx::query("DELETE FROM tokens WHERE account = $1 AND id = $2").bind(&*account.0).bind(id);
         if query.execute(&self.pool).await?.rows_affected() == 0 {
             return Err(Error::NotFound("token"));
         }

@@ -67,7 +67,8 @@ impl Store {
         // `synchronous` stays at FULL, so that what was acknowledged survives a power cut.
         let options =
             SqliteConnectOptions::new().filename(path).create_if_missing(true).journal_mode(SqliteJournalMode::Wal);
-        let options = options.disable_statement_logging();
+        // Rows come from another thread. With little room for them, a large load spends its time waking that.
+        let options = options.disable_statement_logging().row_buffer_size(1024);
         // SQLite has one writer, and a queue for the connection is fairer than its lock.
         let pool = SqlitePoolOptions::new().max_connections(1).idle_timeout(None).max_lifetime(None);
         let store = Self { pool: pool.test_before_acquire(false).connect_with(options).await? };
