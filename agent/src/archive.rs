@@ -10,7 +10,6 @@ use flate2::bufread::MultiGzDecoder;
 /// a folder is left out, and so is what vanishes meanwhile.
 pub fn pack(top: &Path, name: &Path, to: impl Write) -> io::Result<()> {
     let mut tar = tar::Builder::new(to);
-    tar.follow_symlinks(false);
     fs::symlink_metadata(top)?;
     let mut pending = vec![(top.to_owned(), name.to_owned())];
     while let Some((path, name)) = pending.pop() {
@@ -21,11 +20,7 @@ pub fn pack(top: &Path, name: &Path, to: impl Write) -> io::Result<()> {
                     pending.push((entry.path(), name.join(entry.file_name())));
                 }
             }
-            match found.file_type() {
-                kind if kind.is_file() => append_file(&mut tar, &path, &name),
-                kind if kind.is_dir() || kind.is_symlink() => tar.append_path_with_name(&path, &name),
-                _ => Ok(()),
-            }
+            append(&mut tar, found.file_type(), &path, &name)
         });
         if let Err(error) = appended
             && error.kind() != io::ErrorKind::NotFound
@@ -34,6 +29,16 @@ pub fn pack(top: &Path, name: &Path, to: impl Write) -> io::Result<()> {
         }
     }
     tar.into_inner()?.flush()
+}
+
+/// Adds one file, symlink or folder, without what the folder holds. Other kinds are left out.
+pub fn append(tar: &mut tar::Builder<impl Write>, kind: fs::FileType, path: &Path, name: &Path) -> io::Result<()> {
+    tar.follow_symlinks(false);
+    match kind {
+        kind if kind.is_file() => append_file(tar, path, name),
+        kind if kind.is_dir() || kind.is_symlink() => tar.append_path_with_name(path, name),
+        _ => Ok(()),
+    }
 }
 
 /// Exactly as many bytes as the header says, however the file changes. For one in `/proc` that is none.

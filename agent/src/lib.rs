@@ -7,8 +7,10 @@ pub mod archive;
 mod client;
 mod dial;
 pub mod protocol;
+mod signal;
 mod sockets;
 
 pub use client::{Agent, AgentError, Chunk, Heard, JobOutput, Transfer};
 pub use dial::{connect_local, socket_for};
+pub use signal::parse_signal;
 pub use sockets::listening_sockets;

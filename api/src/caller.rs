@@ -21,7 +21,6 @@ pub(crate) struct Caller {
     pub(crate) owner: Owner,
     /// None for the admin token.
     pub(crate) token: Option<Token>,
-    /// The Vercel SDKs always send a `teamId`, and the Temps clients never do.
     pub(crate) is_vercel: bool,
 }
 
@@ -59,7 +58,7 @@ impl Caller {
             Some(Some(account)) if accounts.exists(&account).await? => owner.account = account,
             Some(_) => return Err(Error::NotFound("account").into()),
         }
-        Ok(Self { owner, token, is_vercel: Query::of(&request.uri).get("teamId").is_some() })
+        Ok(Self { owner, token, is_vercel: Query::of(&request.uri).is_from_vercel() })
     }
 
     pub(crate) fn require(&self, scope: Scope) -> Answer<()> {

@@ -26,7 +26,6 @@ pub(crate) struct Route {
     handler: MethodRouter<Api>,
 }
 
-#[derive(Clone)]
 pub(crate) struct Terms {
     pub(crate) method: &'static str,
     pub(crate) path: String,
@@ -161,7 +160,7 @@ impl Route {
         let guard = move |request: Request, next: Next| {
             let (api, terms) = (api.clone(), terms.clone());
             async move {
-                let is_vercel = Query::of(request.uri()).get("teamId").is_some();
+                let is_vercel = Query::of(request.uri()).is_from_vercel();
                 let response = admit(api, &terms, request, next).await.into_response();
                 terms.suit_client(response, is_vercel)
             }

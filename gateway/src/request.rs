@@ -6,7 +6,7 @@ use std::sync::Arc;
 use hyper::body::Incoming;
 use hyper::header::{HeaderName, HeaderValue};
 use hyper::{Request, Response};
-use wakegate_lifecycle::{Domain, PreviewHost, Record, Revision, Sandbox, State};
+use wakegate_lifecycle::{Domain, PreviewHost, Record, Revision, Sandbox};
 
 use crate::gate::{self, Framing, cors};
 use crate::net::{Busy, Role, Visitor};
@@ -58,7 +58,7 @@ fn route<'a>(
     let sandbox = visitor.gateway().sandboxes.get(target.host.sandbox).ok_or(Refusal::NotFound)?;
     let revision = sandbox.revision();
     let record = Arc::clone(&sandbox.record());
-    if !record.ports.contains(&target.host.port) || matches!(record.state, State::Destroying | State::Destroyed) {
+    if !record.ports.contains(&target.host.port) || record.state.is_doomed() {
         return Err(Refusal::NotFound);
     }
     if !record.rules.allows(visitor.address) {

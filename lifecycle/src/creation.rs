@@ -45,9 +45,7 @@ impl Sandboxes {
         let backend = self.backend_for(&spec).to_owned();
         if let Some(snapshot) = base {
             snapshot.saved()?;
-            if snapshot.backend != backend {
-                return Err(Error::Unusable(format!("the snapshot is from the {} backend", snapshot.backend)));
-            }
+            snapshot.require_backend(&backend)?;
         }
         let work_dir = services.backend(&backend)?.check(id, &spec.blueprint).await?;
         if let Some(source) = &spec.source {

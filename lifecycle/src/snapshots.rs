@@ -81,6 +81,13 @@ impl Snapshot {
         }
     }
 
+    pub(crate) fn require_backend(&self, backend: &str) -> Result<(), Error> {
+        if self.backend != backend {
+            return Err(Error::Unusable(format!("the snapshot is from the {} backend", self.backend)));
+        }
+        Ok(())
+    }
+
     pub fn size_bytes(&self) -> u64 {
         self.saved().map_or(0, |saved| saved.bytes)
     }

@@ -21,7 +21,7 @@ use tokio::time::{Instant, timeout};
 use wakegate_agent::protocol::{Channel, Exit, Input, JOB_VARIABLE, JobSpec, Launch, MAX_PIECE_BYTES, WindowSize};
 
 use crate::log::{Log, Overflow};
-use crate::output::output_pipe;
+use crate::output::{output_pipe, reopenable};
 use crate::user::{Session, User, become_user};
 
 const KEPT_BYTES: usize = 8 << 20;
@@ -203,9 +203,7 @@ fn with_pipes(command: &mut Command, input: Input) -> io::Result<Ends> {
     let mut ends = Ends { outputs, ..Ends::default() };
     if input == Input::Pipe {
         let (writer, reader) = pipe::pipe()?;
-        let reader = reader.into_blocking_fd()?;
-        nix::sys::stat::fchmod(&reader, nix::sys::stat::Mode::from_bits_truncate(0o666))?;
-        command.stdin(reader);
+        command.stdin(reopenable(reader.into_blocking_fd()?)?);
         ends.input = Some(writer);
     }
     Ok(ends)

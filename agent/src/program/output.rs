@@ -22,10 +22,13 @@ pub(crate) struct Output {
 /// A pipe from a child.
 pub(crate) fn output_pipe() -> io::Result<(OwnedFd, pipe::Receiver)> {
     let (writer, reader) = pipe::pipe()?;
-    let writer = writer.into_blocking_fd()?;
-    // Images often reopen /dev/stdout, which needs rights to the pipe, after they have dropped to another user.
-    nix::sys::stat::fchmod(&writer, nix::sys::stat::Mode::from_bits_truncate(0o666))?;
-    Ok((writer, reader))
+    Ok((reopenable(writer.into_blocking_fd()?)?, reader))
+}
+
+/// Images often reopen /dev/stdout, which needs rights to the pipe, after they have dropped to another user.
+pub(crate) fn reopenable(childs_end: OwnedFd) -> io::Result<OwnedFd> {
+    nix::sys::stat::fchmod(&childs_end, nix::sys::stat::Mode::from_bits_truncate(0o666))?;
+    Ok(childs_end)
 }
 
 impl Output {

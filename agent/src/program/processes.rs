@@ -54,10 +54,7 @@ pub(crate) fn descendants() -> Vec<Descendant> {
 
 /// Splits processes into those of jobs and the rest. A job's daemon is known by its session, or else by its variable.
 pub(crate) fn split_by_job(all: Vec<Descendant>, job_sessions: &[Pid]) -> (Vec<Descendant>, Vec<Descendant>) {
-    let is_marked = |pid: Pid| {
-        let variables = Process::new(pid.as_raw()).and_then(|process| process.environ());
-        variables.is_ok_and(|all| all.contains_key(OsStr::new(JOB_VARIABLE)))
-    };
+    let is_marked = |pid: Pid| Process::new(pid.as_raw()).is_ok_and(|process| has_variable(&process, JOB_VARIABLE));
     let roots = all.iter().filter(|process| process.pid == process.root);
     let of_jobs = roots.filter(|root| job_sessions.contains(&root.session) || is_marked(root.pid));
     let of_jobs = Vec::from_iter(of_jobs.map(|root| root.pid));
@@ -73,11 +70,15 @@ pub(crate) fn guests(main: Option<Pid>) -> usize {
         return 0;
     }
     let is_guest = |process: &Process| {
-        let is_marked = || process.environ().is_ok_and(|all| all.contains_key(OsStr::new(ID_VARIABLE)));
+        let is_marked = || has_variable(process, ID_VARIABLE);
         let is_adopted = |stat: &Stat| stat.ppid == 1 && stat.state != 'Z' && main != Some(Pid::from_raw(stat.pid));
         process.pid != 1 && process.stat().is_ok_and(|stat| stat.ppid == 0 || (is_adopted(&stat) && !is_marked()))
     };
     procfs::process::all_processes().into_iter().flatten().flatten().filter(is_guest).count()
+}
+
+fn has_variable(process: &Process, name: &str) -> bool {
+    process.environ().is_ok_and(|all| all.contains_key(OsStr::new(name)))
 }
 
 /// Signals each process. One that has exited meanwhile needs no signal, so errors are dropped.

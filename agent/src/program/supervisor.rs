@@ -14,6 +14,7 @@ use rustix::process::{WaitOptions, wait};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, sleep, timeout};
+use wakegate_agent::parse_signal;
 use wakegate_agent::protocol::{CommandState, Exit, Launch, Status};
 
 use crate::jobs::Jobs;
@@ -294,13 +295,5 @@ impl Supervisor {
 
     async fn until_normal(&self) {
         let _ = self.mode.subscribe().wait_for(|mode| matches!(mode, Mode::Normal)).await;
-    }
-}
-
-/// Takes the forms of a Dockerfile's `STOPSIGNAL`: `SIGQUIT`, `QUIT` or `3`.
-fn parse_signal(text: &str) -> Option<Signal> {
-    match text.parse::<i32>() {
-        Ok(number) => Signal::try_from(number).ok(),
-        Err(_) => format!("SIG{}", text.to_ascii_uppercase().trim_start_matches("SIG")).parse().ok(),
     }
 }

@@ -31,6 +31,11 @@ impl Query {
         self.0.iter().find(|(key, _)| key == name).map(|(_, value)| value.as_str())
     }
 
+    /// The Vercel SDKs always send a `teamId`, and the Temps clients never do.
+    pub(crate) fn is_from_vercel(&self) -> bool {
+        self.get("teamId").is_some()
+    }
+
     /// In any letter case. `expected` completes "must be ...".
     pub(crate) fn word<T>(&self, name: &str, expected: &str, parse: impl Fn(&str) -> Option<T>) -> Answer<Option<T>> {
         let parse = |text: &str| parse(&text.trim().to_lowercase());

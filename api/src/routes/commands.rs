@@ -142,7 +142,7 @@ async fn list(Named(sandbox): Named) -> Answer<Json<Many>> {
 
 async fn show(NamedJob(sandbox, mut job): NamedJob, query: Query) -> Answer<Json<One>> {
     if query.flag("wait")? == Some(true) {
-        job = sandbox.wait_for_job(&job.id).await?;
+        job = sandbox.wait_for_job(job).await?;
     }
     Ok(Json(One { command: view(&sandbox, job) }))
 }

@@ -13,7 +13,7 @@ use schemars::JsonSchema;
 use serde::Serialize;
 use serde_json::{Value, json};
 use wakegate_agent::protocol::{Input, JobId, JobSpec};
-use wakegate_agent::{AgentError, JobOutput};
+use wakegate_agent::{AgentError, JobOutput, parse_signal};
 use wakegate_lifecycle::{Error, Job, Outcome, Sandbox, Visit};
 
 use super::SANDBOX;
@@ -226,9 +226,7 @@ async fn kill(NamedJob(sandbox, job): NamedJob, _: Inside, fields: Fields) -> An
 
 pub(super) async fn signal(sandbox: &Arc<Sandbox>, job: &Job, mut fields: Fields) -> Answer<()> {
     let named = fields.take_if("signal", "a signal's name, or its number from 1 to 31", |given: Value| {
-        let text = given.as_str().map_or_else(|| given.to_string(), |text| text.trim().to_ascii_uppercase());
-        let by_name = || format!("SIG{}", text.trim_start_matches("SIG")).parse().ok();
-        text.parse::<i32>().ok().map_or_else(by_name, |number| Signal::try_from(number).ok())
+        given.as_str().map_or_else(|| parse_signal(&given.to_string()), |text| parse_signal(text.trim()))
     })?;
     let signal =
         if fields.take_flag("force")? == Some(true) { Signal::SIGKILL } else { named.unwrap_or(Signal::SIGTERM) };

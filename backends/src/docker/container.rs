@@ -50,8 +50,8 @@ impl Details {
         Ok(serde_json::from_str(provision.details.get())?)
     }
 
-    pub(super) fn first_image(self) -> String {
-        self.base.unwrap_or(self.image)
+    pub(super) fn first_image(&self) -> &str {
+        self.base.as_ref().unwrap_or(&self.image)
     }
 
     pub(super) fn to_json(&self) -> std::io::Result<Box<serde_json::value::RawValue>> {

@@ -44,7 +44,7 @@ pub(super) async fn take(
     let image =
         docker.commit_container(options, ContainerConfig::default()).await.map_err(failed("commit the container"))?.id;
     let provision = Provision {
-        details: Details { image, base: Some(Details::of(provision)?.first_image()), ..details }.to_json()?,
+        details: Details { image, base: Some(details.first_image().to_owned()), ..details }.to_json()?,
         ..provision.clone()
     };
 
@@ -75,9 +75,10 @@ pub(super) async fn volumes(
     let config = image::local(docker, &details.image).await?.ok_or_else(damaged)?.config.unwrap_or_default();
     let declared = config.volumes.unwrap_or_default().into_iter().map(|path| format!("/{}", path.trim_matches('/')));
     let paths = std::collections::BTreeSet::from_iter(declared.chain([WORK_DIR.to_owned()]));
-    let saved =
-        paths.into_iter().map(|path| (folder.join(Shelf::file_name(&path)), path)).filter(|(tar, _)| tar.exists());
-    let saved = Vec::from_iter(saved.map(|(tar, path)| (path, tar)));
+    let saved = Vec::from_iter(paths.into_iter().filter_map(|path| {
+        let tar = folder.join(Shelf::file_name(&path));
+        tar.exists().then_some((path, tar))
+    }));
     if saved.iter().any(|(path, _)| path == WORK_DIR) { Ok(saved) } else { Err(damaged()) }
 }
 

@@ -97,8 +97,6 @@ fn pack_source(folder: &Path, ignores: bool, to: &mut dyn Write) -> Result<()> {
     let is_wanted =
         |entry: &ignore::DirEntry| entry.file_name() != ".git" && !entry.path().join("wakegate.db").exists();
     let mut tar = tar::Builder::new(to);
-    tar.follow_symlinks(false);
-    tar.sparse(false);
     let mut files = 0;
     for entry in ignore::WalkBuilder::new(folder)
         .standard_filters(ignores)
@@ -109,9 +107,9 @@ fn pack_source(folder: &Path, ignores: bool, to: &mut dyn Write) -> Result<()> {
         .skip(1)
     {
         let entry = entry?;
-        if entry.file_type().is_some_and(|kind| kind.is_file() || kind.is_dir() || kind.is_symlink()) {
-            tar.append_path_with_name(entry.path(), entry.path().strip_prefix(folder)?)?;
-            files += usize::from(entry.file_type().is_some_and(|kind| !kind.is_dir()));
+        if let Some(kind) = entry.file_type() {
+            wakegate_agent::archive::append(&mut tar, kind, entry.path(), entry.path().strip_prefix(folder)?)?;
+            files += usize::from(kind.is_file() || kind.is_symlink());
         }
     }
     eprintln!("Files to send: {files}{}", if ignores { ", without what .gitignore names" } else { "" });

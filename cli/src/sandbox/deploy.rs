@@ -288,18 +288,15 @@ impl<'a> Watcher<'a> {
 
     async fn until_updated(mut self, path: &str, changes: Value) -> Result<Value> {
         let outcome = match self.during(path, self.client.call(Method::PATCH, path, changes)).await {
-            Err(error) if !error.is::<Refusal>() => return Err(error),
-            outcome => outcome,
+            Ok(updated) => Ok(updated),
+            Err(error) => Err(error.downcast::<Refusal>()?),
         };
         let has_shown_setup = self.finish().await?;
-        outcome.map_err(|error| match error.downcast::<Refusal>() {
-            Ok(refusal) => {
-                if !(has_shown_setup && refusal.to_string().starts_with("setup")) {
-                    eprint!("{}", refusal.output);
-                }
-                anyhow!(refusal)
+        outcome.map_err(|refusal| {
+            if !(has_shown_setup && refusal.to_string().starts_with("setup")) {
+                eprint!("{}", refusal.output);
             }
-            Err(error) => error,
+            anyhow!(refusal)
         })
     }
 

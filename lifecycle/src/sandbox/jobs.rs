@@ -90,13 +90,12 @@ impl Sandbox {
     }
 
     /// Keeps the sandbox awake until the job is over, and wakes it for that.
-    pub async fn wait_for_job(self: &Arc<Self>, id: &JobId) -> Result<Job, Error> {
-        let job = self.job(id).await?;
+    pub async fn wait_for_job(self: &Arc<Self>, job: Job) -> Result<Job, Error> {
         if job.outcome != Outcome::Running {
             return Ok(job);
         }
         let visit = self.visit().await?;
-        let mut only_the_end = JobLog { position: u64::MAX, ..self.job_log(id.clone(), true) };
+        let mut only_the_end = JobLog { position: u64::MAX, ..self.job_log(job.id.clone(), true) };
         match visit.during(async { Ok(only_the_end.next().await) }).await?? {
             Logged::End(outcome) => Ok(Job { outcome, ..job }),
             Logged::Output(_) => Err(AgentError::Confused.into()),

@@ -84,9 +84,7 @@ impl Sandbox {
             let (_only_one, snapshot) = (sandbox.replacing.lock().await, &pinned.snapshot);
             let mut version = sandbox.urgent_turn().await;
             let old = sandbox.settled(&mut version).await?;
-            if snapshot.backend != old.backend {
-                return Err(Error::Unusable(format!("the snapshot is from the {} backend", snapshot.backend)));
-            }
+            snapshot.require_backend(&old.backend)?;
             let saved = &snapshot.saved()?.provision;
             // The files that it has now are about to go, so the ones that replace them must be there.
             sandbox.backend()?.check_snapshot(snapshot.id, saved).await?;
